@@ -1,0 +1,131 @@
+"""Turns a forward and a backward pass into differentiable `torch.library` operators."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from moda_backends.protocol import MoDACall, MoDAResult
+
+_CALL_SCHEMA = (
+    "Tensor q, Tensor k, Tensor v, Tensor? depth_k, Tensor? depth_v, Tensor? depth_bias, "
+    "Tensor? cu_seqlens_q, Tensor? cu_seqlens_k, Tensor? kv_start, Tensor? kv_end, "
+    "SymInt current_depth, float scale, bool causal, SymInt? window, SymInt depth_chunk, "
+    "bool return_lse"
+)
+_CALL_TENSORS = _CALL_SCHEMA.count("Tensor")
+
+
+class Upstream(NamedTuple):
+    """The forward's results and the gradients that arrived for them."""
+
+    out: Tensor
+    lse: Tensor
+    dout: Tensor
+    dlse: Tensor | None
+
+
+class DepthGrads(NamedTuple):
+    """Buffers for the backward to fill, None where no gradient is wanted.
+
+    Only the live slots are the backward's to write: the rest, and `bias`, start at zero.
+    """
+
+    keys: Tensor | None
+    values: Tensor | None
+    bias: Tensor | None
+
+
+# Both return fresh contiguous tensors: (out, lse) and (dq, dk, dv).
+Forward = Callable[[MoDACall], tuple[Tensor, Tensor]]
+Backward = Callable[[MoDACall, Upstream, DepthGrads], tuple[Tensor, Tensor, Tensor]]
+
+
+def empty_results(call: MoDACall) -> tuple[Tensor, Tensor]:
+    return call.q.new_empty(call.out_shape), call.q.new_empty(call.lse_shape, dtype=call.lse_dtype)
+
+
+def empty_grads(call: MoDACall) -> tuple[Tensor, Tensor, Tensor]:
+    q, k, v = call.q, call.k, call.v
+    return q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
+
+
+def _depth_grads(call: MoDACall, want_slots: bool) -> DepthGrads:
+    def buffer(depth: Tensor | None) -> Tensor | None:
+        if depth is None or not want_slots:
+            return None
+        # The input's own layout spares autograd a copy of the largest tensors.
+        grad = torch.empty_like(depth)
+        if call.current_depth < depth.shape[2]:
+            grad[:, :, call.current_depth :].zero_()
+        return grad
+
+    bias = None if call.depth_bias is None else torch.zeros_like(call.depth_bias)
+    return DepthGrads(buffer(call.depth_k), buffer(call.depth_v), bias)
+
+
+@contextlib.contextmanager
+def _inside_operator(device: torch.device) -> Iterator[None]:
+    """Autocast would narrow the passes' fp32 products, and kernels launch on the current GPU."""
+    with contextlib.ExitStack() as stack:
+        if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
+            stack.enter_context(torch.autocast(device.type, enabled=False))
+        if device.type == "cuda":
+            stack.enter_context(torch.cuda.device(device))
+        yield
+
+
+def define(name: str, forward: Forward, backward: Backward) -> Callable[[MoDACall], MoDAResult]:
+    """Registers `moda_dispatch::{name}_forward` and `_backward`; returns a backend's `run`."""
+
+    def run_forward(*fields: Any) -> tuple[Tensor, Tensor]:
+        with _inside_operator(fields[0].device):
+            return forward(MoDACall(*fields))
+
+    def run_backward(*args: Any) -> list[Tensor]:
+        with _inside_operator(args[0].device):
+            return gradients(backward, args)
+
+    def gradients(compute: Backward, args: tuple[Any, ...]) -> list[Tensor]:
+        out, lse, dout, dlse, want_slots, *fields = args
+        call = MoDACall(*fields)
+        depth = _depth_grads(call, want_slots)
+        sequence = compute(call, Upstream(out, lse, dout, dlse), depth)
+        return [grad for grad in (*sequence, *depth) if grad is not None]
+
+    forward_op = torch.library.custom_op(
+        f"moda_dispatch::{name}_forward",
+        run_forward,
+        mutates_args=(),
+        schema=f"({_CALL_SCHEMA}) -> (Tensor, Tensor)",
+    )
+    backward_op = torch.library.custom_op(
+        f"moda_dispatch::{name}_backward",
+        run_backward,
+        mutates_args=(),
+        schema="(Tensor out, Tensor lse, Tensor dout, Tensor? dlse, bool want_slots, "
+        f"{_CALL_SCHEMA}) -> Tensor[]",
+    )
+    forward_op.register_fake(lambda *fields: empty_results(MoDACall(*fields)))
+    backward_op.register_fake(lambda *args: gradients(lambda call, *_: empty_grads(call), args))
+
+    def save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+        ctx.save_for_backward(*output, *inputs[:_CALL_TENSORS])
+        ctx.options = inputs[_CALL_TENSORS:]
+        ctx.set_materialize_grads(False)
+
+    def differentiate(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Any, ...]:
+        out, lse, *tensors = ctx.saved_tensors
+        call = MoDACall(*tensors, *ctx.options)
+        want_slots = any(ctx.needs_input_grad[3:5])
+        if dout is None:
+            dout = torch.zeros_like(out)
+        dq, dk, dv, *depth = backward_op(out, lse, dout, dlse, want_slots, *call)
+        dbias = None if call.depth_bias is None else depth.pop()
+        grads = (dq, dk, dv, *(depth or (None, None)), dbias)
+        return grads + (None,) * (len(call) - len(grads))
+
+    forward_op.register_autograd(differentiate, setup_context=save)
+    return lambda call: forward_op(*call)

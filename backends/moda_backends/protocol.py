@@ -1,0 +1,80 @@
+"""What the dispatcher and a backend say to each other."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Generic, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+Call = TypeVar("Call")
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class Backend(Generic[Call, Result]):
+    """One way to run an operator.
+
+    `objections(call)` yields a reason for everything in a valid call that `run(call)` cannot
+    serve. It reads metadata only, so that it never waits for the device.
+    """
+
+    name: str
+    run: Callable[[Call], Result]
+    objections: Callable[[Call], Iterable[str]]
+
+
+class MoDACall(NamedTuple):
+    """A validated MoDA call with its defaults filled in.
+
+    Packed sequences arrive as a batch of one, with int32 offsets that start at 0, never fall and
+    stay within the tensors. `kv_start` and `kv_end` are unchecked: clamp them to [0, Tk].
+    """
+
+    q: Tensor  # [B, Tq, Hq, D]
+    k: Tensor  # [B, Tk, Hkv, D]
+    v: Tensor  # [B, Tk, Hkv, Dv]
+    depth_k: Tensor | None  # [B, Tq, L, Hkv, D]
+    depth_v: Tensor | None  # [B, Tq, L, Hkv, Dv]
+    depth_bias: Tensor | None  # [Hq]
+    cu_seqlens_q: Tensor | None  # [N + 1]
+    cu_seqlens_k: Tensor | None  # [N + 1]
+    kv_start: Tensor | None  # [B]
+    kv_end: Tensor | None  # [B]
+    current_depth: int  # 0 when there are no depth tensors
+    scale: float  # positive
+    causal: bool
+    window: int | None
+    depth_chunk: int
+    return_lse: bool
+
+    @property
+    def out_shape(self) -> tuple[int, ...]:
+        return (*self.q.shape[:3], self.v.shape[3])
+
+    @property
+    def lse_shape(self) -> tuple[int, ...]:
+        batch, tokens, heads, _ = self.q.shape
+        return (batch, heads, tokens)
+
+    @property
+    def lse_dtype(self) -> torch.dtype:
+        return torch.float64 if self.q.dtype == torch.float64 else torch.float32
+
+    @property
+    def needs_grad(self) -> bool:
+        inputs = (self.q, self.k, self.v, self.depth_k, self.depth_v, self.depth_bias)
+        return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs)
+
+    @property
+    def reach(self) -> tuple[int, int]:
+        """How many keys a query sees behind and ahead of its own position."""
+        behind = self.q.shape[1] + self.k.shape[1]
+        if self.window is not None:
+            behind = min(behind, self.window - 1)
+        return behind, 0 if self.causal else behind
+
+
+# (out, lse). The lse may be None unless the call has `return_lse`.
+MoDAResult = tuple[Tensor, Tensor | None]
+MoDABackend = Backend[MoDACall, MoDAResult]

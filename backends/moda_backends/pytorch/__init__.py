@@ -1,0 +1,1 @@
+"""The fallback: plain PyTorch, for every valid call on every device."""

@@ -1,0 +1,61 @@
+"""The `torch` backend."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from moda_backends import ops
+from moda_backends.gpu import describe
+from moda_backends.protocol import Backend, MoDACall, MoDAResult
+from moda_backends.pytorch import chunked
+from moda_backends.pytorch.visibility import is_static
+
+_run_in_chunks = ops.define("torch", chunked.forward, chunked.backward)
+
+
+@torch.compiler.assume_constant_result
+def _has_fused_sdpa(device: torch.device, dtype: torch.dtype) -> bool:
+    """Without a fused kernel, SDPA holds all Tq x Tk logits at once."""
+    half = dtype in (torch.float16, torch.bfloat16)
+    if not torch.backends.cuda.flash_sdp_enabled():  # The CPU obeys this switch too.
+        return False
+    if device.type == "cuda":
+        return half and describe(device).capability >= 80
+    return device.type == "cpu" and (half or dtype in (torch.float32, torch.float64))
+
+
+def _suits_sdpa(call: MoDACall) -> bool:
+    q, k, v = call.q, call.k, call.v
+    plain = call.depth_k is None and call.depth_bias is None and call.window is None
+    # SDPA aligns its causal mask to the first key, and we to the last.
+    same_mask = not call.causal or q.shape[1] in (1, k.shape[1])
+    same_size = q.shape[3] == v.shape[3] and q.numel() > 0 and k.numel() > 0
+    if not (plain and same_mask and same_size and is_static(call)) or call.return_lse:
+        return False
+    within_gpu_limits = q.shape[3] <= 128 and q.shape[0] < 2**16 and q.shape[2] < 2**16
+    return _has_fused_sdpa(q.device, q.dtype) and (q.is_cpu or within_gpu_limits)
+
+
+def _sdpa(call: MoDACall) -> Tensor:
+    # The CPU's kernel adds gradients up in the input dtype. Fresh copies also have the strides and
+    # alignment that the fused kernels need.
+    dtype = call.lse_dtype if call.q.is_cpu else call.q.dtype
+    q, k, v = (
+        x.to(dtype, copy=True, memory_format=torch.contiguous_format).transpose(1, 2)
+        for x in (call.q, call.k, call.v)
+    )
+    causal = True if call.causal and q.shape[2] > 1 else False  # not a symbolic bool
+    # Left to choose, SDPA may take cuDNN, whose gradients are not always finite.
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION), torch.autocast(q.device.type, enabled=False):
+        out = F.scaled_dot_product_attention(
+            q, k, v, is_causal=causal, scale=call.scale, enable_gqa=True
+        )
+    return out.transpose(1, 2).to(call.q.dtype).contiguous()
+
+
+def _run(call: MoDACall) -> MoDAResult:
+    return (_sdpa(call), None) if _suits_sdpa(call) else _run_in_chunks(call)
+
+
+BACKEND = Backend("torch", _run, lambda call: ())

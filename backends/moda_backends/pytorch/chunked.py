@@ -1,0 +1,203 @@
+"""MoDA over chunks of queries, recomputed in the backward so that memory is linear in T.
+
+Logits are in base 2, because exp2 is several times faster than exp on a CPU.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from einops import rearrange
+from torch import Tensor
+
+from moda_backends.ops import DepthGrads, Upstream, empty_grads, empty_results
+from moda_backends.protocol import MoDACall
+from moda_backends.pytorch.visibility import is_static, visibility
+
+LOG2_E = math.log2(math.e)
+# Logits per chunk: a CPU wants them in its cache, a GPU wants few launches.
+CPU_LOGITS = 2**20
+GPU_LOGITS = 2**26
+MIN_ROWS = 64  # below this a matrix product is inefficient
+
+
+class _Chunk(NamedTuple):
+    tokens: slice
+    depth_chunk: int  # divides the number of tokens
+    keys: slice  # no query sees a key outside these
+    edges: tuple[slice, slice]  # every query sees every key between these
+
+
+class _Problem:
+    """A call in working layout: [B, Hkv, tokens * G, D] for queries, [B, Hkv, Tk, D] for keys."""
+
+    def __init__(self, call: MoDACall) -> None:
+        self.call = call
+        self.dtype = call.lse_dtype
+        self.group = call.q.shape[2] // call.k.shape[2]
+        self.visible = visibility(call, call.q.device)
+        self.k, self.v = self._keys(call.k), self._keys(call.v)
+
+    def _keys(self, tensor: Tensor) -> Tensor:
+        tensor = tensor.to(self.dtype)
+        if self.visible.unused_keys is not None:
+            tensor = tensor.masked_fill(self.visible.unused_keys[:, :, None, None], 0)
+        return tensor.transpose(1, 2).contiguous()
+
+    def _tokens(self, tensor: Tensor, chunk: _Chunk) -> Tensor:
+        tensor = tensor[:, chunk.tokens].to(self.dtype)
+        if self.visible.unused_queries is None:
+            return tensor
+        unused = self.visible.unused_queries[chunk.tokens]
+        return tensor.masked_fill(unused.view(-1, *[1] * (tensor.ndim - 2)), 0)
+
+    def rows(self, tensor: Tensor, chunk: _Chunk) -> Tensor:
+        return rearrange(self._tokens(tensor, chunk), "b t (h g) d -> b h (t g) d", g=self.group)
+
+    def write_rows(self, tensor: Tensor, chunk: _Chunk, rows: Tensor) -> None:
+        tensor[:, chunk.tokens] = rearrange(rows, "b h (t g) d -> b t (h g) d", g=self.group)
+
+    def slots(self, tensor: Tensor, chunk: _Chunk) -> Tensor:
+        live = self._tokens(tensor[:, :, : self.call.current_depth], chunk)
+        return rearrange(live, "b (n c) l h d -> b h n (c l) d", c=chunk.depth_chunk)
+
+    def write_slots(self, tensor: Tensor, chunk: _Chunk, slots: Tensor) -> None:
+        slots = rearrange(slots, "b h n (c l) d -> b (n c) l h d", c=chunk.depth_chunk)
+        tensor[:, chunk.tokens, : self.call.current_depth] = slots
+
+    def by_depth_chunk(self, rows: Tensor, chunk: _Chunk) -> Tensor:
+        return rows.unflatten(2, (-1, chunk.depth_chunk * self.group))
+
+    def chunks(self) -> Iterator[_Chunk]:
+        call = self.call
+        if not call.q.numel():
+            return
+        batch, tokens, heads, _ = call.q.shape
+        k_total, size = call.k.shape[1], call.depth_chunk
+        budget = CPU_LOGITS if call.q.is_cpu else GPU_LOGITS
+        width = k_total + (size + call.q.shape[3]) * call.current_depth + 1
+        step = max(budget // (batch * heads * width), MIN_ROWS // self.group)
+        step = max(step // size, 1) * size
+        whole = tokens - tokens % size
+        spans = [(start, min(start + step, whole)) for start in range(0, whole, step)]
+        spans += [(whole, tokens)] * (whole < tokens)
+
+        # Bounds that live on a GPU cannot be read without waiting for it.
+        known = visibility(call, torch.device("cpu")) if call.q.is_cpu or is_static(call) else None
+        for start, stop in spans:
+            first, clear, unclear, last = 0, 0, 0, k_total
+            if known is not None:
+                first, clear = map(int, known.low[:, start:stop].aminmax())
+                unclear, last = map(int, known.high[:, start:stop].aminmax())
+                last = max(first, last)
+                clear = min(clear, last)
+            edges = slice(first, clear), slice(max(clear, unclear), last)
+            yield _Chunk(slice(start, stop), min(size, stop - start), slice(first, last), edges)
+
+    def _sequence_logits(self, q: Tensor, chunk: _Chunk) -> Tensor:
+        logits = q @ self.k[:, :, chunk.keys].mT
+        by_token = logits.unflatten(2, (-1, self.group))
+        low, high = (bound[:, None, chunk.tokens, None, None] for bound in self.visible[:2])
+        for edge in chunk.edges:
+            key = torch.arange(edge.start, edge.stop, device=q.device)
+            columns = slice(edge.start - chunk.keys.start, edge.stop - chunk.keys.start)
+            by_token[..., columns].masked_fill_((key < low) | (key >= high), -math.inf)
+        return logits
+
+    def _depth_logits(self, q: Tensor, depth_k: Tensor, chunk: _Chunk) -> Tensor:
+        logits = (self.by_depth_chunk(q, chunk) @ depth_k.mT).flatten(2, 3)
+        by_token = logits.unflatten(2, (-1, self.group))
+        if self.call.depth_bias is not None:
+            by_token += self.call.depth_bias.to(self.dtype).reshape(-1, 1, self.group, 1) * LOG2_E
+        if chunk.depth_chunk > 1:
+            token = torch.arange(by_token.shape[2], device=q.device) % chunk.depth_chunk
+            owner = torch.arange(logits.shape[3], device=q.device) // self.call.current_depth
+            by_token.masked_fill_(owner > token[:, None, None], -math.inf)
+        if self.visible.unused_queries is not None:
+            by_token.masked_fill_(self.visible.unused_queries[chunk.tokens, None, None], -math.inf)
+        return logits
+
+    def logits(self, q: Tensor, depth_k: Tensor | None, chunk: _Chunk) -> Tensor:
+        """The chunk's sequence logits, then its depth logits."""
+        q = q * (self.call.scale * LOG2_E)
+        logits = self._sequence_logits(q, chunk)
+        if depth_k is None:
+            return logits
+        return torch.cat([logits, self._depth_logits(q, depth_k, chunk)], -1)
+
+    def depth(self, chunk: _Chunk) -> tuple[Tensor, Tensor] | tuple[None, None]:
+        call = self.call
+        if call.depth_k is None or call.depth_v is None or not call.current_depth:
+            return None, None
+        return self.slots(call.depth_k, chunk), self.slots(call.depth_v, chunk)
+
+
+def _as_rows(lse: Tensor) -> Tensor:
+    return lse.mT[..., None]
+
+
+def forward(call: MoDACall) -> tuple[Tensor, Tensor]:
+    problem = _Problem(call)
+    out, lse = empty_results(call)
+    for chunk in problem.chunks():
+        depth_k, depth_v = problem.depth(chunk)
+        logits = problem.logits(problem.rows(call.q, chunk), depth_k, chunk)
+        # A finite peak keeps rows with no visible key clear of inf - inf.
+        lowest = torch.finfo(problem.dtype).min
+        peak = logits.amax(-1, keepdim=True).clamp_(min=lowest) if logits.numel() else lowest
+        weights = logits.sub_(peak).exp2_()
+        total = weights.sum(-1, keepdim=True)
+
+        values = problem.v[:, :, chunk.keys]
+        acc = weights[..., : values.shape[2]] @ values
+        if depth_v is not None:
+            depth_weights = problem.by_depth_chunk(weights[..., values.shape[2] :], chunk)
+            acc += (depth_weights @ depth_v).flatten(2, 3)
+        # The peak's own weight is 1, so only an empty row's total is below it.
+        problem.write_rows(out, chunk, acc / total.clamp(min=1))
+        problem.write_rows(_as_rows(lse), chunk, (peak + total.log2()) / LOG2_E)
+    return out, lse
+
+
+def backward(
+    call: MoDACall, upstream: Upstream, depth_grads: DepthGrads
+) -> tuple[Tensor, Tensor, Tensor]:
+    problem = _Problem(call)
+    dq, dk, dv = empty_grads(call)
+    dkeys, dvalues = torch.zeros_like(problem.k), torch.zeros_like(problem.v)
+    dbias = problem.k.new_zeros(call.k.shape[2], problem.group)
+    for chunk in problem.chunks():
+        q, dout = problem.rows(call.q, chunk), problem.rows(upstream.dout, chunk)
+        lse = problem.rows(_as_rows(upstream.lse), chunk)
+        delta = (dout * problem.rows(upstream.out, chunk)).sum(-1, keepdim=True)
+        if upstream.dlse is not None:
+            delta -= problem.rows(_as_rows(upstream.dlse), chunk)
+        empty = lse.isneginf()
+        delta.masked_fill_(empty, 0)
+        depth_k, depth_v = problem.depth(chunk)
+        weights = problem.logits(q, depth_k, chunk).sub_(lse.masked_fill(empty, 0) * LOG2_E).exp2_()
+
+        keys, values = problem.k[:, :, chunk.keys], problem.v[:, :, chunk.keys]
+        sequence_weights = weights[..., : keys.shape[2]]
+        dlogits = (dout @ values.mT).sub_(delta).mul_(sequence_weights)
+        dqueries = dlogits @ keys
+        dkeys[:, :, chunk.keys] += dlogits.mT @ q
+        dvalues[:, :, chunk.keys] += sequence_weights.mT @ dout
+
+        if depth_k is not None and depth_v is not None:
+            q, dout, delta, weights = (
+                problem.by_depth_chunk(rows, chunk)
+                for rows in (q, dout, delta, weights[..., keys.shape[2] :])
+            )
+            dlogits = (dout @ depth_v.mT).sub_(delta).mul_(weights)
+            dqueries += (dlogits @ depth_k).flatten(2, 3)
+            dbias += dlogits.unflatten(3, (-1, problem.group)).sum((0, 2, 3, 5))
+            if depth_grads.keys is not None and depth_grads.values is not None:
+                problem.write_slots(depth_grads.keys, chunk, (dlogits * call.scale).mT @ q)
+                problem.write_slots(depth_grads.values, chunk, weights.mT @ dout)
+        problem.write_rows(dq, chunk, dqueries * call.scale)
+
+    if depth_grads.bias is not None:
+        depth_grads.bias.copy_(dbias.flatten())
+    return dq, dk.copy_(dkeys.mul_(call.scale).transpose(1, 2)), dv.copy_(dvalues.transpose(1, 2))

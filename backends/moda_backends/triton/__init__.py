@@ -1,0 +1,1 @@
+"""Our Triton kernels. Only `kernels` and the launchers that use it import Triton."""

@@ -1,0 +1,59 @@
+"""Launches the depth part on our kernels."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moda_backends.ops import DepthGrads, Upstream, empty_results
+from moda_backends.protocol import MoDACall
+from moda_backends.triton.kernels import depth as kernels
+from moda_backends.triton.launch import dense, head_size, launch, rows, sequence_count, slots
+from moda_backends.triton.tiles import DepthKernel, Tiles, ceil_div, depth_tiles
+
+
+def _launch(
+    name: DepthKernel, call: MoDACall, tiles: Tiles | None, *args: Any, **constants: Any
+) -> None:
+    batch, tokens, heads, _ = call.q.shape
+    kv_heads = call.k.shape[2]
+    group, chunk = heads // kv_heads, min(call.depth_chunk, tokens)
+    tiles = tiles or depth_tiles(name, call.q.itemsize, head_size(call), chunk * group)
+    row_tiles = ceil_div(chunk * group, tiles.rows)
+    programs = batch * ceil_div(tokens, chunk) * kv_heads * row_tiles
+    args += (rows(call.q), slots(call.depth_k), slots(call.depth_v), dense(call.depth_bias))
+    args += (call.cu_seqlens_q, sequence_count(call), tokens, call.current_depth, chunk)
+    args += (kv_heads, group, row_tiles)
+    launch(getattr(kernels, name), programs, tiles, call, *args, CHUNKED=chunk > 1, **constants)
+
+
+def forward(
+    call: MoDACall, sequence: tuple[Tensor, Tensor] | None, tiles: Tiles | None = None
+) -> tuple[Tensor, Tensor]:
+    """Continues from the sequence part's (out, lse), if there is one, and reuses that `out`."""
+    if sequence is None:
+        (out, lse), sequence_lse = empty_results(call), None
+    else:
+        out, sequence_lse = sequence
+        lse = torch.empty_like(sequence_lse)
+    _launch("forward", call, tiles, rows(out), lse, sequence_lse)
+    return out, lse
+
+
+def backward(
+    call: MoDACall,
+    upstream: Upstream,
+    grads: DepthGrads,
+    sequence_dq: Tensor | None,
+    tiles: Tiles | None = None,
+) -> Tensor:
+    """Fills `grads` and returns dq, which reuses the sequence part's, if there is one."""
+    out, lse, dout, dlse = upstream
+    dq = call.q.new_empty(call.q.shape) if sequence_dq is None else sequence_dq
+    dbias_rows = None if grads.bias is None else torch.empty_like(lse)
+    args = (rows(out), lse, rows(dout), dense(dlse), rows(dq), slots(grads.keys))
+    add = sequence_dq is not None
+    _launch("backward", call, tiles, *args, slots(grads.values), dbias_rows, ADD_TO_DQ=add)
+    if grads.bias is not None and dbias_rows is not None:
+        grads.bias.copy_(dbias_rows.sum((0, 2)))
+    return dq

@@ -1,0 +1,293 @@
+"""Flash attention over the sequence's keys.
+
+A query tile holds ROWS // HEADS tokens of HEADS heads from one group, which share each key tile.
+The backward is two kernels and no atomics, so it is deterministic and needs no fp32 copy of dq.
+"""
+
+import triton
+import triton.language as tl
+
+from moda_backends.triton.kernels import softmax
+from moda_backends.triton.kernels.bounds import (
+    Limits,
+    hide,
+    key_range,
+    locate,
+    query_range,
+    share,
+)
+from moda_backends.triton.kernels.memory import (
+    Rows,
+    load_tile,
+    lse_index,
+    offset,
+    padded,
+    row_pointers,
+    store_tile,
+)
+from moda_backends.triton.kernels.softmax import LOG2_E
+
+# These change from call to call, and must not cause a compile.
+_SIZES = ["batches", "sequences", "q_total", "k_total", "behind", "ahead", "parts", "kv_heads"]
+
+
+@triton.jit
+def _query_program(
+    kv_heads: tl.tensor, group: tl.tensor, ROWS: tl.constexpr, HEADS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """Returns this program's job, its KV head, and each row's query head and whether it exists."""
+    # Last first: under a causal mask the last queries take longest.
+    program = tl.num_programs(0) - 1 - tl.program_id(0)
+    head_tiles = tl.cdiv(group, HEADS)
+    member = program % head_tiles * HEADS + tl.arange(0, ROWS) % HEADS
+    kv_head = program // head_tiles % kv_heads
+    return program // head_tiles // kv_heads, kv_head, kv_head * group + member, member < group
+
+
+@triton.jit
+def _terms_index(
+    batch: tl.tensor, token: tl.tensor, head: tl.tensor, tokens: tl.tensor, heads: tl.tensor
+) -> tl.tensor:
+    return (offset(batch, tokens) + token) * heads + head
+
+
+@triton.jit(do_not_specialize=_SIZES)
+def forward(
+    q: Rows,
+    k: Rows,
+    v: Rows,
+    out: Rows,
+    lse: tl.tensor,
+    batches: tl.tensor,
+    parts: tl.tensor,
+    limits: Limits,
+    sequences: tl.tensor,
+    q_total: tl.tensor,
+    k_total: tl.tensor,
+    behind: tl.tensor,
+    ahead: tl.tensor,
+    kv_heads: tl.tensor,
+    group: tl.tensor,
+    scale: tl.tensor,
+    DIM: tl.constexpr,
+    V_DIM: tl.constexpr,
+    PRECISION: tl.constexpr,
+    ROWS: tl.constexpr,
+    HEADS: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> None:
+    """Each of `parts` shares of the keys writes its own result, stacked on the batch axis."""
+    TOKENS: tl.constexpr = ROWS // HEADS
+    job, kv_head, head, is_head = _query_program(kv_heads, group, ROWS, HEADS)
+    span, first, own_end = locate(
+        job // parts, limits, sequences, q_total, k_total, behind, ahead, TOKENS, False
+    )
+    if first >= own_end:
+        return
+    steps = tl.arange(0, ROWS) // HEADS
+    token = first + steps
+    live = is_head & (token < span.q_end)
+    queries = load_tile(q, row_pointers(q, span.batch, token, head), live, DIM)
+
+    key_steps = tl.arange(0, KEYS)
+    k_rows = row_pointers(k, span.batch, key_steps, kv_head)
+    v_rows = row_pointers(v, span.batch, key_steps, kv_head)
+    start, stop = key_range(span, first, TOKENS)
+    start, stop = share(start, stop, job % parts, parts, KEYS)
+    peak, total, acc = softmax.start(ROWS, padded(V_DIM))
+    for key in range(start, stop, KEYS):
+        is_key = key_steps < span.k_end - key
+        keys = load_tile(k, k_rows + offset(key, k.token), is_key, DIM)
+        values = load_tile(v, v_rows + offset(key, v.token), is_key, V_DIM)
+        logits = tl.dot(queries, tl.trans(keys), input_precision=PRECISION)
+        logits = hide(logits, span, first, key, steps[:, None], key_steps[None, :], TOKENS, KEYS)
+        peak, total, acc = softmax.step(peak, total, acc, logits, scale * LOG2_E, values, PRECISION)
+
+    result, row_lse = softmax.finish(peak, total, acc)
+    batch = job % parts * batches + span.batch
+    owned = is_head & (token < own_end)
+    store_tile(out, row_pointers(out, batch, token, head), owned, result, V_DIM)
+    tl.store(lse + lse_index(batch, token, head, q_total, kv_heads * group), row_lse, mask=owned)
+
+
+@triton.jit(do_not_specialize=["batches", "parts", "tokens"])
+def combine(
+    partial_out: Rows,
+    partial_lse: tl.tensor,
+    out: Rows,
+    lse: tl.tensor,
+    batches: tl.tensor,
+    parts: tl.tensor,
+    tokens: tl.tensor,
+    heads: tl.tensor,
+    V_DIM: tl.constexpr,
+    MAX_PARTS: tl.constexpr,
+) -> None:
+    """Merges the forward's partial results for one query row."""
+    row = tl.program_id(0) + tl.arange(0, 1)
+    head, token, batch = row % heads, row // heads % tokens, row // heads // tokens
+    is_part = tl.arange(0, MAX_PARTS) < parts
+    source = tl.arange(0, MAX_PARTS) * batches + batch
+    index = lse_index(source, token, head, tokens, heads)
+    logits = tl.load(partial_lse + index, mask=is_part, other=float("-inf"))[None, :] * LOG2_E
+    values = load_tile(partial_out, row_pointers(partial_out, source, token, head), is_part, V_DIM)
+
+    peak = tl.maximum(tl.max(logits, 1), softmax.NO_PEAK)
+    weights = tl.exp2(logits - peak[:, None])
+    acc = tl.sum(weights[:, :, None] * values[None, :, :], 1)
+    result, row_lse = softmax.finish(peak, tl.sum(weights, 1), acc)
+    store_tile(out, row_pointers(out, batch, token, head), batch < batches, result, V_DIM)
+    tl.store(lse + lse_index(batch, token, head, tokens, heads), row_lse)
+
+
+@triton.jit(do_not_specialize=_SIZES)
+def backward_queries(
+    q: Rows,
+    k: Rows,
+    v: Rows,
+    out: Rows,
+    lse: tl.tensor,
+    dout: Rows,
+    dlse: tl.tensor,
+    dq: Rows,
+    lse_terms: tl.tensor,
+    delta_terms: tl.tensor,
+    limits: Limits,
+    sequences: tl.tensor,
+    q_total: tl.tensor,
+    k_total: tl.tensor,
+    behind: tl.tensor,
+    ahead: tl.tensor,
+    kv_heads: tl.tensor,
+    group: tl.tensor,
+    scale: tl.tensor,
+    DIM: tl.constexpr,
+    V_DIM: tl.constexpr,
+    PRECISION: tl.constexpr,
+    ROWS: tl.constexpr,
+    HEADS: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> None:
+    """Writes dq, and each row's terms as [B, T, H] for `backward_keys`."""
+    TOKENS: tl.constexpr = ROWS // HEADS
+    tile, kv_head, head, is_head = _query_program(kv_heads, group, ROWS, HEADS)
+    span, first, own_end = locate(
+        tile, limits, sequences, q_total, k_total, behind, ahead, TOKENS, False
+    )
+    if first >= own_end:
+        return
+    batch, heads = span.batch, kv_heads * group
+    steps = tl.arange(0, ROWS) // HEADS
+    token = first + steps
+    live = is_head & (token < span.q_end)
+    queries = load_tile(q, row_pointers(q, batch, token, head), live, DIM)
+    results = load_tile(out, row_pointers(out, batch, token, head), live, V_DIM)
+    dresults = load_tile(dout, row_pointers(dout, batch, token, head), live, V_DIM)
+    index = lse_index(batch, token, head, q_total, heads)
+    row_lse, delta = softmax.row_terms(results, dresults, lse, dlse, index, live)
+    index = _terms_index(batch, token, head, q_total, heads)
+    tl.store(lse_terms + index, row_lse, mask=live)
+    tl.store(delta_terms + index, delta, mask=live)
+
+    key_steps = tl.arange(0, KEYS)
+    k_rows = row_pointers(k, batch, key_steps, kv_head)
+    v_rows = row_pointers(v, batch, key_steps, kv_head)
+    start, stop = key_range(span, first, TOKENS)
+    acc = tl.zeros([ROWS, padded(DIM)], tl.float32)
+    for key in range(start, stop, KEYS):
+        is_key = key_steps < span.k_end - key
+        keys = load_tile(k, k_rows + offset(key, k.token), is_key, DIM)
+        values = load_tile(v, v_rows + offset(key, v.token), is_key, V_DIM)
+        logits = tl.dot(queries, tl.trans(keys), input_precision=PRECISION)
+        logits = hide(logits, span, first, key, steps[:, None], key_steps[None, :], TOKENS, KEYS)
+        dweights = tl.dot(dresults, tl.trans(values), input_precision=PRECISION)
+        _, dlogits = softmax.gradient(
+            logits * (scale * LOG2_E), row_lse[:, None], dweights, delta[:, None]
+        )
+        acc = tl.dot(dlogits.to(keys.dtype), keys, acc, input_precision=PRECISION)
+
+    owned = is_head & (token < own_end)
+    store_tile(dq, row_pointers(dq, batch, token, head), owned, acc * scale, DIM)
+
+
+@triton.jit(do_not_specialize=_SIZES)
+def backward_keys(
+    q: Rows,
+    k: Rows,
+    v: Rows,
+    dout: Rows,
+    lse_terms: tl.tensor,
+    delta_terms: tl.tensor,
+    dk: Rows,
+    dv: Rows,
+    batches: tl.tensor,
+    parts: tl.tensor,
+    limits: Limits,
+    sequences: tl.tensor,
+    q_total: tl.tensor,
+    k_total: tl.tensor,
+    behind: tl.tensor,
+    ahead: tl.tensor,
+    kv_heads: tl.tensor,
+    group: tl.tensor,
+    scale: tl.tensor,
+    DIM: tl.constexpr,
+    V_DIM: tl.constexpr,
+    PRECISION: tl.constexpr,
+    ROWS: tl.constexpr,
+    HEADS: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> None:
+    """Each of `parts` shares of the queries writes its dk and dv, stacked on the batch axis.
+
+    HEADS must divide the group.
+    """
+    TOKENS: tl.constexpr = ROWS // HEADS
+    job, kv_head = tl.program_id(0) // kv_heads, tl.program_id(0) % kv_heads
+    span, first, own_end = locate(
+        job // parts, limits, sequences, q_total, k_total, behind, ahead, KEYS, True
+    )
+    if first >= own_end:
+        return
+    batch, heads = span.batch, kv_heads * group
+    key_steps = tl.arange(0, KEYS)
+    key = first + key_steps
+    is_key = (key >= span.k_begin) & (key < span.k_end)
+    keys = load_tile(k, row_pointers(k, batch, key, kv_head), is_key, DIM)
+    values = load_tile(v, row_pointers(v, batch, key, kv_head), is_key, V_DIM)
+
+    steps = tl.arange(0, ROWS) // HEADS
+    head = kv_head * group + tl.arange(0, ROWS) % HEADS
+    q_rows = row_pointers(q, batch, steps, head)
+    dout_rows = row_pointers(dout, batch, steps, head)
+    term_rows = _terms_index(batch, steps, head, q_total, heads)
+    start, stop = query_range(span, first, KEYS)
+    start, stop = share(start, stop, job % parts, parts, TOKENS)
+    dkeys = tl.zeros([KEYS, padded(DIM)], tl.float32)
+    dvalues = tl.zeros([KEYS, padded(V_DIM)], tl.float32)
+    for member in range(0, group, HEADS):
+        for token in range(start, stop, TOKENS):
+            # Rows past the end load as zeros, which add nothing to either gradient.
+            live = steps < span.q_end - token
+            q_shift = offset(token, q.token) + offset(member, q.head)
+            dout_shift = offset(token, dout.token) + offset(member, dout.head)
+            term_shift = offset(token, heads) + member
+            queries = load_tile(q, q_rows + q_shift, live, DIM)
+            dresults = load_tile(dout, dout_rows + dout_shift, live, V_DIM)
+            row_lse = tl.load(lse_terms + term_shift + term_rows, mask=live, other=0.0)
+            delta = tl.load(delta_terms + term_shift + term_rows, mask=live, other=0.0)
+
+            logits = tl.dot(keys, tl.trans(queries), input_precision=PRECISION)
+            logits = hide(
+                logits, span, token, first, steps[None, :], key_steps[:, None], TOKENS, KEYS
+            )
+            dweights = tl.dot(values, tl.trans(dresults), input_precision=PRECISION)
+            weights, dlogits = softmax.gradient(
+                logits * (scale * LOG2_E), row_lse[None, :], dweights, delta[None, :]
+            )
+            dvalues = tl.dot(weights.to(keys.dtype), dresults, dvalues, input_precision=PRECISION)
+            dkeys = tl.dot(dlogits.to(keys.dtype), queries, dkeys, input_precision=PRECISION)
+
+    batch += job % parts * batches
+    store_tile(dk, row_pointers(dk, batch, key, kv_head), key < own_end, dkeys * scale, DIM)
+    store_tile(dv, row_pointers(dv, batch, key, kv_head), key < own_end, dvalues, V_DIM)

@@ -1,0 +1,59 @@
+"""What every launcher shares: tensors as kernel arguments, and the launch itself."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moda_backends.protocol import MoDACall
+from moda_backends.triton.kernels.memory import Rows, Slots
+from moda_backends.triton.tiles import Tiles
+
+
+def rows(tensor: Tensor) -> Rows:
+    return Rows(tensor, *tensor.stride())
+
+
+def slots(tensor: Tensor | None) -> Slots | None:
+    return None if tensor is None else Slots(tensor, *tensor.stride())
+
+
+def dense(tensor: Tensor | None) -> Tensor | None:
+    """For the small tensors that kernels index without strides."""
+    return None if tensor is None else tensor.contiguous()
+
+
+def sequence_count(call: MoDACall) -> int:
+    return 0 if call.cu_seqlens_q is None else call.cu_seqlens_q.shape[0] - 1
+
+
+def head_size(call: MoDACall) -> int:
+    return max(call.q.shape[3], call.v.shape[3])
+
+
+def _precision(dtype: torch.dtype) -> str | None:
+    """float32 products follow PyTorch's matmul setting; Triton alone would round to TF32."""
+    if dtype != torch.float32:
+        return None
+    if torch.version.hip:
+        return "ieee"
+    return "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "tf32x3"
+
+
+def launch(
+    kernel: Any, programs: int, tiles: Tiles, call: MoDACall, *args: Any, **constants: Any
+) -> None:
+    """Grids are one-dimensional, since CUDA limits the other two axes to 65,535."""
+    if programs:
+        kernel[(programs,)](
+            *args,
+            scale=call.scale,
+            DIM=call.q.shape[3],
+            V_DIM=call.v.shape[3],
+            PRECISION=_precision(call.q.dtype),
+            ROWS=tiles.rows,
+            KEYS=tiles.keys,
+            num_warps=tiles.warps,
+            num_stages=tiles.stages,
+            **constants,
+        )

@@ -1,0 +1,133 @@
+"""Launches the sequence part on our kernels."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moda_backends.gpu import describe
+from moda_backends.ops import Upstream, empty_grads, empty_results
+from moda_backends.protocol import MoDACall
+from moda_backends.triton.kernels import sequence as kernels
+from moda_backends.triton.kernels.bounds import Limits
+from moda_backends.triton.launch import dense, head_size, launch, rows, sequence_count
+from moda_backends.triton.tiles import (
+    MAX_PARTS,
+    MIN_TILE,
+    SequenceKernel,
+    Tiles,
+    ceil_div,
+    decode_tiles,
+    heads_per_tile,
+    parts_to_fill,
+    power_of_two,
+    sequence_tiles,
+)
+
+
+def _group(call: MoDACall) -> int:
+    return call.q.shape[2] // call.k.shape[2]
+
+
+def _geometry(call: MoDACall) -> tuple[Any, ...]:
+    """The arguments that every sequence kernel ends with."""
+    bounds = (call.cu_seqlens_q, call.cu_seqlens_k, call.kv_start, call.kv_end)
+    _, k_total, kv_heads, _ = call.k.shape
+    lengths = (sequence_count(call), call.q.shape[1], k_total, *call.reach)
+    return (Limits(*map(dense, bounds)), *lengths, kv_heads, _group(call))
+
+
+def _programs(call: MoDACall, total: int, tokens_per_tile: int) -> int:
+    """One for each KV head and each tile that `bounds.locate` can place."""
+    batch, _, kv_heads, _ = call.k.shape
+    if call.cu_seqlens_q is None:
+        return kv_heads * batch * ceil_div(total, tokens_per_tile)
+    return kv_heads * (total // tokens_per_tile + sequence_count(call) + 1)
+
+
+def _query_programs(call: MoDACall, tiles: Tiles, heads: int) -> int:
+    return _programs(call, call.q.shape[1], tiles.rows // heads) * ceil_div(_group(call), heads)
+
+
+def _tiles(kernel: SequenceKernel, call: MoDACall) -> Tiles:
+    return sequence_tiles(kernel, call.q.itemsize, head_size(call), describe(call.q.device))
+
+
+def _partials(result: Tensor, parts: int) -> Tensor:
+    """Where `parts` programs write their shares of a result."""
+    if parts == 1:
+        return result
+    return result.new_empty((parts * result.shape[0], *result.shape[1:]), dtype=torch.float32)
+
+
+def forward(call: MoDACall, tiles: Tiles | None = None) -> tuple[Tensor, Tensor]:
+    batch, tokens, q_heads, _ = call.q.shape
+    gpu, group = describe(call.q.device), _group(call)
+    if tokens * power_of_two(group) <= MIN_TILE:
+        tiles = tiles or decode_tiles(call.q.itemsize, head_size(call), gpu)
+        heads = power_of_two(group)
+    else:
+        tiles = tiles or _tiles("forward", call)
+        heads = heads_per_tile(group, tiles.rows)
+    programs = _query_programs(call, tiles, heads)
+    visible = min(call.k.shape[1], sum(call.reach) + tokens)
+    # Partial results cost memory, which only pays where the keys far outnumber the queries.
+    steps = visible // max(tiles.keys, 2 * tokens * group)
+    parts = parts_to_fill(programs, steps, 2, gpu)
+
+    out, lse = empty_results(call)
+    partial_out, partial_lse = _partials(out, parts), _partials(lse, parts)
+    args = (rows(call.q), rows(call.k), rows(call.v), rows(partial_out), partial_lse, batch, parts)
+    launch(kernels.forward, programs * parts, tiles, call, *args, *_geometry(call), HEADS=heads)
+    if parts > 1:
+        args = (rows(partial_out), partial_lse, rows(out), lse, batch, parts, tokens)
+        kernels.combine[(lse.numel(),)](*args, q_heads, out.shape[3], MAX_PARTS)
+    return out, lse
+
+
+def backward_queries(
+    call: MoDACall, upstream: Upstream, dq: Tensor, terms: Tensor, tiles: Tiles | None = None
+) -> None:
+    tiles = tiles or _tiles("backward_queries", call)
+    heads = heads_per_tile(_group(call), tiles.rows)
+    out, lse, dout, dlse = upstream
+    args = (rows(call.q), rows(call.k), rows(call.v), rows(out), lse, rows(dout), dense(dlse))
+    programs = _query_programs(call, tiles, heads)
+    args += (rows(dq), terms[0], terms[1], *_geometry(call))
+    launch(kernels.backward_queries, programs, tiles, call, *args, HEADS=heads)
+
+
+def backward_keys(
+    call: MoDACall, dout: Tensor, terms: Tensor, dk: Tensor, dv: Tensor, tiles: Tiles | None = None
+) -> None:
+    tiles = tiles or _tiles("backward_keys", call)
+    batch, tokens, _, _ = call.q.shape
+    group = _group(call)
+    programs = _programs(call, call.k.shape[1], tiles.keys)
+    if not programs:
+        return
+    parts = parts_to_fill(programs, tokens * group // (4 * tiles.rows), 4, describe(dk.device))
+    # The fp32 partial sums may take up to twice q's bytes.
+    parts = max(1, min(parts, call.q.nbytes // (2 * (dk.numel() + dv.numel()))))
+
+    partial_dk, partial_dv = _partials(dk, parts), _partials(dv, parts)
+    args = (rows(call.q), rows(call.k), rows(call.v), rows(dout), terms[0], terms[1])
+    args += (rows(partial_dk), rows(partial_dv), batch, parts, *_geometry(call))
+    heads = heads_per_tile(group, tiles.rows)
+    launch(kernels.backward_keys, programs * parts, tiles, call, *args, HEADS=heads)
+    if parts > 1:
+        dk.copy_(partial_dk.unflatten(0, (parts, batch)).sum(0))
+        dv.copy_(partial_dv.unflatten(0, (parts, batch)).sum(0))
+
+
+def empty_terms(lse: Tensor) -> Tensor:
+    """Room for each row's lse and delta. Padding keeps both halves aligned, whatever the length."""
+    return lse.new_empty(2, ceil_div(lse.numel(), 4) * 4)
+
+
+def backward(call: MoDACall, upstream: Upstream) -> tuple[Tensor, Tensor, Tensor]:
+    dq, dk, dv = empty_grads(call)
+    terms = empty_terms(upstream.lse)
+    backward_queries(call, upstream, dq, terms)
+    backward_keys(call, upstream.dout, terms, dk, dv)
+    return dq, dk, dv

@@ -1,0 +1,42 @@
+"""What flash-attn and cuDNN both demand of their inputs."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from moda_backends.protocol import MoDACall
+
+_MAX_ELEMENTS = 2**31 - 1  # both index with 32 bits in places
+_MAX_GRID_AXIS = 2**16 - 1
+
+
+def objections(call: MoDACall) -> Iterator[str]:
+    q, k, v = call.q, call.k, call.v
+    batch, tokens, heads, dim = q.shape
+    _, keys, _, v_dim = v.shape
+    if q.dtype is not torch.bfloat16 and q.dtype is not torch.float16:
+        yield f"needs float16 or bfloat16, got {q.dtype}"
+    if call.kv_start is not None or call.kv_end is not None:
+        yield "cannot skip the keys outside kv_start and kv_end"
+    if keys == 0:
+        yield "has no sequence keys to work on"
+    if batch > _MAX_GRID_AXIS or heads > _MAX_GRID_AXIS:
+        yield f"needs at most {_MAX_GRID_AXIS} samples and heads"
+    if batch * tokens * heads * max(dim, v_dim) > _MAX_ELEMENTS or k.numel() > _MAX_ELEMENTS:
+        yield "needs q, k, v and out to have under 2^31 elements each"
+
+
+def nondeterministic(call: MoDACall) -> Iterator[str]:
+    if torch.are_deterministic_algorithms_enabled() and call.needs_grad:
+        yield "adds dq up in no fixed order, and deterministic algorithms are on"
+
+
+def aligned(tensor: Tensor) -> Tensor:
+    """The tensor itself if its rows are dense and 16-byte aligned, and a copy if not."""
+    *strides, last = tensor.stride()
+    extent = sum(size * stride for size, stride in zip(tensor.shape, strides, strict=False))
+    regular = last == 1 and all(stride and stride % 8 == 0 for stride in strides)
+    if regular and tensor.data_ptr() % 16 == 0 and extent <= _MAX_ELEMENTS:
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)

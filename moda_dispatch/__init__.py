@@ -1,0 +1,20 @@
+"""Mixture-of-Depths Attention for PyTorch, on the fastest backend that can run each call."""
+
+from moda_backends.protocol import Backend, MoDACall
+from moda_dispatch.dispatch import BackendUnavailable, Explanation
+from moda_dispatch.moda import depth_attention, moda_attention, moda_attention_varlen
+from moda_dispatch.operators import explain, register_backend
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Backend",
+    "BackendUnavailable",
+    "Explanation",
+    "MoDACall",
+    "depth_attention",
+    "explain",
+    "moda_attention",
+    "moda_attention_varlen",
+    "register_backend",
+]

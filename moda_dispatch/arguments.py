@@ -1,0 +1,135 @@
+"""Checks on single arguments, shared by every operator."""
+
+import math
+import numbers
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+_INDEX_DTYPES = (torch.int32, torch.int64)
+
+
+def tensor(name: str, value: Any, layout: tuple[str, ...]) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
+    if value.layout is not torch.strided or value.is_nested:
+        raise TypeError(f"{name} must be a dense tensor, got a sparse or nested one")
+    if value.ndim != len(layout):
+        raise ValueError(f"{name} must be [{', '.join(layout)}], got shape {list(value.shape)}")
+
+
+def shape(name: str, value: Tensor, layout: tuple[str, ...], expected: tuple[int, ...]) -> None:
+    if value.shape != expected:
+        raise ValueError(
+            f"{name} must be [{', '.join(layout)}] = {list(expected)} to match the other inputs, "
+            f"got {list(value.shape)}"
+        )
+
+
+def same_device(name: str, value: Tensor, device: torch.device) -> None:
+    if value.device != device:
+        raise ValueError(f"{name} must be on {device} like the first input, got {value.device}")
+
+
+def floating(name: str, value: Tensor) -> None:
+    if not value.dtype.is_floating_point:
+        raise TypeError(f"{name} must have a floating-point dtype, got {value.dtype}")
+
+
+def common_dtype(tensors: dict[str, Tensor]) -> torch.dtype | None:
+    """Checks that the tensors agree in device and dtype; returns the dtype autocast wants, if any.
+
+    Like PyTorch's own operators, autocast leaves float64 alone.
+    """
+    first_name, first = next(iter(tensors.items()))
+    device = first.device
+    cast = _autocast_dtype(device.type) if first.dtype is not torch.float64 else None
+    for name, value in tensors.items():
+        floating(name, value)
+        same_device(name, value, device)
+        if value.dtype is not first.dtype and (cast is None or value.dtype is torch.float64):
+            raise TypeError(
+                f"{name} must have {first_name}'s dtype {first.dtype}, got {value.dtype}: "
+                "cast the inputs to one dtype, or call under torch.autocast"
+            )
+    return cast
+
+
+def _autocast_dtype(device_type: str) -> torch.dtype | None:
+    if device_type in ("cuda", "cpu") or torch.amp.is_autocast_available(device_type):
+        if torch.is_autocast_enabled(device_type):
+            return torch.get_autocast_dtype(device_type)
+    return None
+
+
+def flag(name: str, value: Any) -> None:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be True or False, got {type(value).__name__}")
+
+
+def integer(name: str, value: Any, least: int) -> int:
+    if not isinstance(value, (int, torch.SymInt)) and isinstance(value, numbers.Integral):
+        value = int(value)
+    if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt)):
+        raise TypeError(f"{name} must be an int, got {type(value).__name__}")
+    if value < least:
+        raise ValueError(f"{name} must be at least {least}, got {value}")
+    return value  # type: ignore[return-value]
+
+
+def finite(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, (float, int, numbers.Real)):
+        raise TypeError(f"{name} must be a number, got {type(value).__name__}")
+    if not -math.inf < float(value) < math.inf:
+        raise ValueError(f"{name} must be finite, got {value}")
+    return float(value)
+
+
+def indices(name: str, value: Any, axis: str) -> None:
+    tensor(name, value, (axis,))
+    if value.dtype not in _INDEX_DTYPES:
+        raise TypeError(f"{name} must be int32 or int64, got {value.dtype}")
+
+
+def offsets(
+    name: str, value: Any, total: int, longest: tuple[str, int | None], device: torch.device
+) -> Tensor:
+    """Returns int32 offsets on `device` that start at 0, never fall and stay within `total`.
+
+    Offsets on the CPU are refused unless they are such. Reading any others would wait for their
+    device, so they are forced into that form instead.
+    """
+    indices(name, value, "N + 1")
+    if value.shape[0] == 0:
+        raise ValueError(f"{name} must hold at least its leading 0, got an empty tensor")
+    if total >= 2**31:
+        raise ValueError(f"{name} can describe up to 2^31 - 1 tokens, got a tensor of {total}")
+    limit_name, limit = longest
+    if limit is not None:
+        limit = integer(limit_name, limit, 0)
+    if not value.is_cpu:
+        same_device(name, value, device)
+    elif not torch.compiler.is_compiling():
+        _check_offset_values(name, value.tolist(), total, limit_name, limit)
+        return value.to(torch.int32, copy=True).contiguous().to(device, non_blocking=True)
+    rising = value[1:].clamp(0, total).cummax(0).values
+    return F.pad(rising, (1, 0)).to(device, torch.int32, non_blocking=True)
+
+
+def _check_offset_values(
+    name: str, values: list[int], total: int, limit_name: str, limit: int | None
+) -> None:
+    if values[0] != 0:
+        raise ValueError(f"{name} must start at 0, got {values[0]}")
+    for index, (begin, end) in enumerate(zip(values, values[1:], strict=False)):
+        if end < begin:
+            raise ValueError(f"{name} must never fall, got {begin} then {end} at index {index + 1}")
+        if limit is not None and end - begin > limit:
+            raise ValueError(
+                f"{limit_name} must cover every sequence, got {limit} "
+                f"but sequence {index} has {end - begin} tokens"
+            )
+    if values[-1] > total:
+        raise ValueError(f"{name} must end within the {total} packed tokens, got {values[-1]}")

@@ -1,0 +1,108 @@
+"""The registry of backends, and the choice among them."""
+
+import os
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from moda_backends.protocol import Backend
+
+ENVIRONMENT_VARIABLE = "MODA_BACKEND"
+AUTO = "auto"
+FALLBACK = "torch"
+
+
+class BackendUnavailable(RuntimeError):
+    """The call is valid, but no backend that was asked for can run it."""
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """The backend that a call would use, None if it would raise, and each backend's objections."""
+
+    chosen: str | None
+    objections: dict[str, list[str]]
+
+    def __str__(self) -> str:
+        width = max(map(len, self.objections))
+        lines = [f"chosen: {self.chosen or 'none of the requested backends can run this call'}"]
+        for name, reasons in self.objections.items():
+            lines.append(f"  {name:<{width}}  {'; '.join(reasons) or 'can run'}")
+        return "\n".join(lines)
+
+
+@dataclass
+class Registry:
+    """One operator's backends. `ranking(call)` names the built-in kernels, fastest first."""
+
+    backends: dict[str, Backend[Any, Any]]
+    ranking: Callable[[Any], Sequence[str]]
+    added: list[str] = field(default_factory=list)
+    warned: bool = False
+
+    def add(self, backend: Backend[Any, Any]) -> None:
+        name = backend.name
+        if not isinstance(name, str) or name == AUTO or _names(name) != [name]:
+            raise ValueError(
+                f"backend.name must be lower case, have no comma or space and not be {AUTO!r}, "
+                f"got {name!r}"
+            )
+        if name in self.backends:
+            raise ValueError(f"a backend named {name!r} is already registered")
+        self.backends[name] = backend
+        self.added.append(name)
+
+    def _requested(self, request: str) -> list[str]:
+        if not isinstance(request, str):
+            raise TypeError(f"backend must be a str, got {type(request).__name__}")
+        source, names = "backend", [AUTO] if request == AUTO else _names(request)
+        if names == [AUTO]:
+            request = os.environ.get(ENVIRONMENT_VARIABLE, "")
+            source, names = ENVIRONMENT_VARIABLE, _names(request) or [AUTO]
+        if not names or any(name != AUTO and name not in self.backends for name in names):
+            valid = ", ".join([AUTO, *self.backends])
+            raise ValueError(f"{source} must name one or more of {valid}; got {request!r}")
+        return names
+
+    def _choose(self, call: Any, requested: list[str]) -> tuple[str | None, dict[str, list[str]]]:
+        """Returns the first backend with no objection, and the objections of those before it."""
+        passed_over: dict[str, list[str]] = {}
+        for entry in requested:
+            for name in (*self.ranking(call), *self.added, FALLBACK) if entry == AUTO else (entry,):
+                reasons = list(self.backends[name].objections(call))
+                if not reasons:
+                    return name, passed_over
+                passed_over[name] = reasons
+        return None, passed_over
+
+    def select(self, call: Any, request: str) -> Backend[Any, Any]:
+        requested = self._requested(request)
+        name, passed_over = self._choose(call, requested)
+        if name is None:
+            raise BackendUnavailable(f"no requested backend can run this call:{_list(passed_over)}")
+        if name == FALLBACK and call.q.is_cuda and FALLBACK not in requested:
+            self._warn_of_fallback(passed_over)
+        return self.backends[name]
+
+    def _warn_of_fallback(self, passed_over: dict[str, list[str]]) -> None:
+        # A warning would break the graph.
+        if not torch.compiler.is_compiling() and not self.warned:
+            self.warned = True
+            message = f"using the slow {FALLBACK!r} backend on a GPU, because:{_list(passed_over)}"
+            warnings.warn(f"moda_dispatch: {message}", RuntimeWarning, stacklevel=5)
+
+    def explain(self, call: Any, request: str) -> Explanation:
+        chosen, _ = self._choose(call, self._requested(request))
+        objections = {name: list(each.objections(call)) for name, each in self.backends.items()}
+        return Explanation(chosen, objections)
+
+
+def _names(request: str) -> list[str]:
+    return [name for name in "".join(request.lower().split()).split(",") if name]
+
+
+def _list(objections: dict[str, list[str]]) -> str:
+    return "".join(f"\n  {name}: {'; '.join(reasons)}" for name, reasons in objections.items())

@@ -1,0 +1,31 @@
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from tests import interpreter
+
+if not torch.cuda.is_available():
+    interpreter.enable()
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+pytest.register_assert_rewrite("tests.harness")
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def no_backend_preference(monkeypatch):
+    monkeypatch.delenv("MODA_BACKEND", raising=False)
+
+
+@pytest.fixture
+def deterministic():
+    """Also makes torch.empty return NaN, which exposes anything left unwritten."""
+    torch.use_deterministic_algorithms(True)
+    yield
+    torch.use_deterministic_algorithms(False)

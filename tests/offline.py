@@ -1,0 +1,95 @@
+"""Compiles what the launchers would launch, for a GPU that is not here.
+
+Run as `python -m tests.offline TARGET`. It prints a JSON line for each kernel that it compiles.
+"""
+
+import contextlib
+import json
+import sys
+from unittest import mock
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from moda_backends.gpu import Gpu
+from moda_backends.ops import DepthGrads, Upstream, empty_results
+from moda_backends.protocol import MoDACall
+from moda_backends.triton import depth, sequence
+
+GPUS = {
+    "sm80": Gpu(80, 166_912, 108),
+    "sm86": Gpu(86, 101_376, 82),
+    "sm90": Gpu(90, 232_448, 132),
+    "sm100": Gpu(100, 232_448, 148),
+}
+
+
+@contextlib.contextmanager
+def compiling_for(gpu):
+    """Launches compile and do not run. Yields the distinct kernels that they produce."""
+    driver = mock.Mock()
+    driver.get_current_target.return_value = GPUTarget("cuda", gpu.capability, 32)
+    driver.get_current_device.return_value = gpu
+    triton.runtime.driver.set_active(driver)
+    run, kernels = triton.JITFunction.run, {}
+
+    def compile_only(function, *args, grid, warmup, **kwargs):
+        kernel = run(function, *args, grid=grid, warmup=True, **kwargs)
+        kernels[kernel.hash] = (f"{function.__module__.split('.')[-1]}.{kernel.name}", kernel)
+
+    with (
+        mock.patch.object(triton.JITFunction, "run", compile_only),
+        mock.patch.object(sequence, "describe", lambda device: gpu),
+    ):
+        yield kernels
+
+
+def make_call(dim, dtype, batch=2, tq=512, tk=None, group=4, slots=24, **options):
+    def empty(*shape):
+        return torch.empty(batch, *shape, dim, dtype=dtype, device="meta")
+
+    k, depth_k = empty(tk or tq, 2), empty(tq, slots, 2)
+    fields = dict.fromkeys(MoDACall._fields) | {"q": empty(tq, 2 * group), "k": k, "v": k}
+    fields |= {"depth_k": depth_k, "depth_v": depth_k, "current_depth": slots, "scale": 0.1}
+    return MoDACall(**fields | {"causal": True, "depth_chunk": 1} | options)
+
+
+def train(call):
+    out, lse = depth.forward(call, sequence.forward(call))
+    upstream = Upstream(out, lse, out, lse if call.return_lse else None)
+    dq, _, _ = sequence.backward(call, upstream)
+    depth.backward(call, upstream, DepthGrads(call.depth_k, call.depth_v, call.depth_bias), dq)
+
+
+def every_tile():
+    for dtype in (torch.bfloat16, torch.float32):
+        for dim in (64, 128, 256):
+            train(make_call(dim, dtype))
+            sequence.forward(make_call(dim, dtype, tq=1, tk=4096))
+            wide = make_call(dim, dtype, group=128)
+            out, lse = depth.forward(wide, empty_results(wide))
+            grads = DepthGrads(wide.depth_k, wide.depth_v, None)
+            depth.backward(wide, Upstream(out, lse, out, None), grads, out)
+
+
+def every_option():
+    index = torch.empty(3, dtype=torch.int32, device="meta")
+    bias = torch.empty(6, device="meta")
+    packed = {"cu_seqlens_q": index, "cu_seqlens_k": index, "depth_bias": bias, "return_lse": True}
+    train(make_call(72, torch.float16, batch=1, group=3, **packed))
+    train(make_call(16, torch.float16, kv_start=index, kv_end=index.long(), depth_chunk=32))
+
+
+def changing_sizes():
+    for step, tokens in enumerate(range(100, 165)):
+        options = {"batch": 1 + step % 8, "current_depth": step % 25, "causal": step % 2 == 0}
+        train(make_call(64, torch.bfloat16, tq=tokens, **options))
+
+
+if __name__ == "__main__":
+    with compiling_for(GPUS[sys.argv[1]]) as compiled:
+        for name in sys.argv[2:]:
+            globals()[name]()
+    for name, kernel in compiled.values():
+        print(json.dumps({"name": name, "shared": kernel.metadata.shared}))
