@@ -27,10 +27,6 @@ class Engine(NamedTuple):
     objections: Callable[[MoDACall], Iterable[str]]
 
 
-def uses_depth_kernel(call: MoDACall) -> bool:
-    return call.depth_k is not None
-
-
 def _forward(engine: Engine, call: MoDACall) -> tuple[Tensor, Tensor]:
     result = None
     if call.q.numel() and call.k.numel():
@@ -63,8 +59,10 @@ def _backward(
 
 def backend(name: str, engine: Engine) -> MoDABackend:
     def objections(call: MoDACall) -> Iterator[str]:
-        yield from engine.objections(call)
-        if uses_depth_kernel(call):
+        reasons = list(engine.objections(call))
+        yield from reasons
+        # The depth kernel's own limits are wider than any engine's, but it needs Triton.
+        if not reasons and call.depth_k is not None:
             yield from support.objections(call)
 
     run = ops.define(

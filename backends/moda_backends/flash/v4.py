@@ -3,13 +3,16 @@
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from moda_backends import split, vendor
 from moda_backends.ops import Upstream
 from moda_backends.protocol import MoDACall
+from moda_backends.triton import support
 
 MAX_HEAD_SIZE = 128
+_LARGEST_TILE = 512  # tokens, on any GPU
 
 
 def _options(call: MoDACall) -> dict[str, Any]:
@@ -19,11 +22,33 @@ def _options(call: MoDACall) -> dict[str, Any]:
     return options
 
 
+def _divide(call: MoDACall) -> tuple[dict[str, Tensor], MoDACall]:
+    """Shares packed sequences between flash-attn (its offsets) and our kernels (their call).
+
+    flash-attn reads whole tiles past a sequence's end, and leaves the rows after the last offset
+    unwritten. Those rows may hold NaN, so if there are any, we run the sequences close to them.
+    """
+    offsets = call.cu_seqlens_q
+    assert offsets is not None
+    used = offsets[-1]
+    cut = (offsets * ((offsets + _LARGEST_TILE <= used) | (used == call.q.shape[1]))).max()
+    theirs, ours = offsets.minimum(cut), offsets.maximum(cut)
+    keywords = {"cu_seqlens_q": theirs, "cu_seqlens_k": theirs}
+    return keywords, call._replace(cu_seqlens_q=ours, cu_seqlens_k=ours)
+
+
 def _forward(call: MoDACall) -> tuple[Tensor, Tensor]:
     from flash_attn.cute.interface import _flash_attn_fwd
 
-    inputs = map(vendor.aligned, (call.q, call.k, call.v))
-    out, lse, *_ = _flash_attn_fwd(*inputs, return_lse=True, **_options(call))
+    inputs = [vendor.aligned(x) for x in (call.q, call.k, call.v)]
+    if call.cu_seqlens_q is None:
+        out, lse, *_ = _flash_attn_fwd(*inputs, return_lse=True, **_options(call))
+        return out, lse
+    from moda_backends.triton import sequence
+
+    offsets, rest = _divide(call)
+    out, lse = sequence.forward(rest)
+    _flash_attn_fwd(*(x[0] for x in inputs), out=out[0], lse=lse[0], **offsets, **_options(call))
     return out, lse
 
 
@@ -31,9 +56,17 @@ def _backward(call: MoDACall, upstream: Upstream) -> tuple[Tensor, Tensor, Tenso
     from flash_attn.cute.interface import _flash_attn_bwd
 
     out, lse, dout, dlse = upstream
-    inputs = map(vendor.aligned, (call.q, call.k, call.v, out, dout))
-    dlse = None if dlse is None else dlse.contiguous()
-    dq, dk, dv = _flash_attn_bwd(*inputs, lse, dlse=dlse, **_options(call))
+    inputs = [*(vendor.aligned(x) for x in (call.q, call.k, call.v, out, dout)), lse]
+    dlse = None if dlse is None else dlse.clone(memory_format=torch.contiguous_format)
+    if call.cu_seqlens_q is None:
+        dq, dk, dv = _flash_attn_bwd(*inputs, dlse=dlse, **_options(call))
+        return dq, dk, dv
+    from moda_backends.triton import sequence
+
+    offsets, rest = _divide(call)
+    dq, dk, dv = sequence.backward(rest, upstream)
+    buffers = {"dq": dq[0], "dk": dk[0], "dv": dv[0], "dlse": None if dlse is None else dlse[0]}
+    _flash_attn_bwd(*(x[0] for x in inputs), **buffers, **offsets, **_options(call))
     return dq, dk, dv
 
 
@@ -42,7 +75,9 @@ def _objections(call: MoDACall) -> Iterator[str]:
     if dim % 8 or v_dim % 8 or dim > MAX_HEAD_SIZE or v_dim > MAX_HEAD_SIZE:
         yield f"needs head sizes that are multiples of 8, up to {MAX_HEAD_SIZE}"
     if call.cu_seqlens_q is not None:
-        yield "cannot run packed sequences"
+        if call.cu_seqlens_k is not call.cu_seqlens_q or call.cu_seqlens_q.shape[0] == 1:
+            yield "needs at least one packed sequence, and the same offsets for q and k"
+        yield from support.objections(call)
 
 
 ENGINE = split.Engine(_forward, _backward, _objections)

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor
 
@@ -17,7 +18,7 @@ from moda_backends.pytorch.visibility import is_static, visibility
 
 LOG2_E = math.log2(math.e)
 # Logits per chunk: a CPU wants them in its cache, a GPU wants few launches.
-CPU_LOGITS = 2**20
+CPU_LOGITS = 2**22
 GPU_LOGITS = 2**26
 MIN_ROWS = 64  # below this a matrix product is inefficient
 
@@ -29,6 +30,20 @@ class _Chunk(NamedTuple):
     edges: tuple[slice, slice]  # every query sees every key between these
 
 
+class _Scratch:
+    """Memory that every chunk reuses: a CPU pays a page fault for each fresh page."""
+
+    def __init__(self, like: Tensor) -> None:
+        self._memory = like.new_empty(0)
+
+    def product(self, left: Tensor, right: Tensor) -> Tensor:
+        shape = (*left.shape[:-1], right.shape[-1])
+        size = math.prod(shape)
+        if size > len(self._memory):
+            self._memory = self._memory.new_empty(size)
+        return torch.matmul(left, right, out=self._memory[:size].view(shape))
+
+
 class _Problem:
     """A call in working layout: [B, Hkv, tokens * G, D] for queries, [B, Hkv, Tk, D] for keys."""
 
@@ -37,13 +52,15 @@ class _Problem:
         self.dtype = call.lse_dtype
         self.group = call.q.shape[2] // call.k.shape[2]
         self.visible = visibility(call, call.q.device)
-        self.k, self.v = self._keys(call.k), self._keys(call.v)
+        most_slots = min(call.depth_chunk, call.q.shape[1]) * call.current_depth
+        self.k, self.v = self._keys(call.k, most_slots), self._keys(call.v, 0)
+        self._logits = _Scratch(self.k)
 
-    def _keys(self, tensor: Tensor) -> Tensor:
+    def _keys(self, tensor: Tensor, padding: int) -> Tensor:
         tensor = tensor.to(self.dtype)
         if self.visible.unused_keys is not None:
             tensor = tensor.masked_fill(self.visible.unused_keys[:, :, None, None], 0)
-        return tensor.transpose(1, 2).contiguous()
+        return F.pad(tensor.transpose(1, 2), (0, 0, 0, padding)).contiguous()
 
     def _tokens(self, tensor: Tensor, chunk: _Chunk) -> Tensor:
         tensor = tensor[:, chunk.tokens].to(self.dtype)
@@ -78,6 +95,7 @@ class _Problem:
         budget = CPU_LOGITS if call.q.is_cpu else GPU_LOGITS
         width = k_total + (size + call.q.shape[3]) * call.current_depth + 1
         step = max(budget // (batch * heads * width), MIN_ROWS // self.group)
+        step = 1 << max(step, 1).bit_length() - 1  # round sizes multiply faster
         step = max(step // size, 1) * size
         whole = tokens - tokens % size
         spans = [(start, min(start + step, whole)) for start in range(0, whole, step)]
@@ -85,25 +103,24 @@ class _Problem:
 
         # Bounds that live on a GPU cannot be read without waiting for it.
         known = visibility(call, torch.device("cpu")) if call.q.is_cpu or is_static(call) else None
-        for start, stop in spans:
+        for start, stop in reversed(spans):  # the widest first, so scratch memory rarely grows
             first, clear, unclear, last = 0, 0, 0, k_total
             if known is not None:
                 first, clear = map(int, known.low[:, start:stop].aminmax())
                 unclear, last = map(int, known.high[:, start:stop].aminmax())
+                first = min(first, k_total)
                 last = max(first, last)
                 clear = min(clear, last)
             edges = slice(first, clear), slice(max(clear, unclear), last)
             yield _Chunk(slice(start, stop), min(size, stop - start), slice(first, last), edges)
 
-    def _sequence_logits(self, q: Tensor, chunk: _Chunk) -> Tensor:
-        logits = q @ self.k[:, :, chunk.keys].mT
+    def _hide_keys(self, logits: Tensor, chunk: _Chunk) -> None:
         by_token = logits.unflatten(2, (-1, self.group))
         low, high = (bound[:, None, chunk.tokens, None, None] for bound in self.visible[:2])
         for edge in chunk.edges:
-            key = torch.arange(edge.start, edge.stop, device=q.device)
+            key = torch.arange(edge.start, edge.stop, device=logits.device)
             columns = slice(edge.start - chunk.keys.start, edge.stop - chunk.keys.start)
             by_token[..., columns].masked_fill_((key < low) | (key >= high), -math.inf)
-        return logits
 
     def _depth_logits(self, q: Tensor, depth_k: Tensor, chunk: _Chunk) -> Tensor:
         logits = (self.by_depth_chunk(q, chunk) @ depth_k.mT).flatten(2, 3)
@@ -121,10 +138,13 @@ class _Problem:
     def logits(self, q: Tensor, depth_k: Tensor | None, chunk: _Chunk) -> Tensor:
         """The chunk's sequence logits, then its depth logits."""
         q = q * (self.call.scale * LOG2_E)
-        logits = self._sequence_logits(q, chunk)
-        if depth_k is None:
-            return logits
-        return torch.cat([logits, self._depth_logits(q, depth_k, chunk)], -1)
+        slots = 0 if depth_k is None else depth_k.shape[3]
+        # A few keys too many leave room for the depth logits, which spares torch.cat's copy.
+        logits = self._logits.product(q, self.k[:, :, chunk.keys.start : chunk.keys.stop + slots].mT)
+        self._hide_keys(logits, chunk)
+        if depth_k is not None:
+            logits[..., -slots:] = self._depth_logits(q, depth_k, chunk)
+        return logits
 
     def depth(self, chunk: _Chunk) -> tuple[Tensor, Tensor] | tuple[None, None]:
         call = self.call
@@ -165,7 +185,9 @@ def backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     problem = _Problem(call)
     dq, dk, dv = empty_grads(call)
-    dkeys, dvalues = torch.zeros_like(problem.k), torch.zeros_like(problem.v)
+    # Transposed, so that the large operand of each product is read along its rows.
+    dkeys, dvalues = (problem.k.new_zeros(x.permute(0, 2, 3, 1).shape) for x in (dk, dv))
+    scratch = _Scratch(problem.k)
     dbias = problem.k.new_zeros(call.k.shape[2], problem.group)
     for chunk in problem.chunks():
         q, dout = problem.rows(call.q, chunk), problem.rows(upstream.dout, chunk)
@@ -180,10 +202,10 @@ def backward(
 
         keys, values = problem.k[:, :, chunk.keys], problem.v[:, :, chunk.keys]
         sequence_weights = weights[..., : keys.shape[2]]
-        dlogits = (dout @ values.mT).sub_(delta).mul_(sequence_weights)
-        dqueries = dlogits @ keys
-        dkeys[:, :, chunk.keys] += dlogits.mT @ q
-        dvalues[:, :, chunk.keys] += sequence_weights.mT @ dout
+        dlogits = scratch.product(dout, values.mT)
+        dqueries = dlogits.sub_(delta).mul_(sequence_weights) @ keys
+        dkeys[..., chunk.keys].add_(q.mT @ dlogits)
+        dvalues[..., chunk.keys].add_(dout.mT @ sequence_weights)
 
         if depth_k is not None and depth_v is not None:
             q, dout, delta, weights = (
@@ -200,4 +222,6 @@ def backward(
 
     if depth_grads.bias is not None:
         depth_grads.bias.copy_(dbias.flatten())
-    return dq, dk.copy_(dkeys.mul_(call.scale).transpose(1, 2)), dv.copy_(dvalues.transpose(1, 2))
+    dk.copy_(rearrange(dkeys.mul_(call.scale), "b h d t -> b t h d"))
+    dv.copy_(rearrange(dvalues, "b h d t -> b t h d"))
+    return dq, dk, dv

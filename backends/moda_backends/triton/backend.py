@@ -1,7 +1,5 @@
 """The `triton` backend: our kernels for the sequence part too."""
 
-from collections.abc import Iterator
-
 from torch import Tensor
 
 from moda_backends import split
@@ -22,10 +20,4 @@ def _backward(call: MoDACall, upstream: Upstream) -> tuple[Tensor, Tensor, Tenso
     return sequence.backward(call, upstream)
 
 
-def _objections(call: MoDACall) -> Iterator[str]:
-    # With depth, the split already asks.
-    if not split.uses_depth_kernel(call):
-        yield from support.objections(call)
-
-
-BACKEND = split.backend("triton", split.Engine(_forward, _backward, _objections))
+BACKEND = split.backend("triton", split.Engine(_forward, _backward, support.objections))

@@ -44,6 +44,8 @@ def launch(
     kernel: Any, programs: int, tiles: Tiles, call: MoDACall, *args: Any, **constants: Any
 ) -> None:
     """Grids are one-dimensional, since CUDA limits the other two axes to 65,535."""
+    if tiles.registers:
+        constants["maxnreg"] = tiles.registers
     if programs:
         kernel[(programs,)](
             *args,

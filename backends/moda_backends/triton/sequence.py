@@ -53,6 +53,11 @@ def _tiles(kernel: SequenceKernel, call: MoDACall) -> Tiles:
     return sequence_tiles(kernel, call.q.itemsize, head_size(call), describe(call.q.device))
 
 
+def _term_heads(call: MoDACall) -> int:
+    """Heads in a tile of `backward_keys`, whatever its size."""
+    return heads_per_tile(_group(call), MIN_TILE)
+
+
 def _partials(result: Tensor, parts: int) -> Tensor:
     """Where `parts` programs write their shares of a result."""
     if parts == 1:
@@ -93,8 +98,9 @@ def backward_queries(
     out, lse, dout, dlse = upstream
     args = (rows(call.q), rows(call.k), rows(call.v), rows(out), lse, rows(dout), dense(dlse))
     programs = _query_programs(call, tiles, heads)
-    args += (rows(dq), terms[0], terms[1], *_geometry(call))
-    launch(kernels.backward_queries, programs, tiles, call, *args, HEADS=heads)
+    args += (rows(dq), terms, *_geometry(call))
+    shape = {"HEADS": heads, "TERM_HEADS": _term_heads(call)}
+    launch(kernels.backward_queries, programs, tiles, call, *args, **shape)
 
 
 def backward_keys(
@@ -111,23 +117,18 @@ def backward_keys(
     parts = max(1, min(parts, call.q.nbytes // (2 * (dk.numel() + dv.numel()))))
 
     partial_dk, partial_dv = _partials(dk, parts), _partials(dv, parts)
-    args = (rows(call.q), rows(call.k), rows(call.v), rows(dout), terms[0], terms[1])
+    args = (rows(call.q), rows(call.k), rows(call.v), rows(dout), terms)
     args += (rows(partial_dk), rows(partial_dv), batch, parts, *_geometry(call))
-    heads = heads_per_tile(group, tiles.rows)
-    launch(kernels.backward_keys, programs * parts, tiles, call, *args, HEADS=heads)
+    shape = {"HEADS": _term_heads(call), "HEAD_TILES": group // _term_heads(call)}
+    launch(kernels.backward_keys, programs * parts, tiles, call, *args, **shape)
     if parts > 1:
         dk.copy_(partial_dk.unflatten(0, (parts, batch)).sum(0))
         dv.copy_(partial_dv.unflatten(0, (parts, batch)).sum(0))
 
 
-def empty_terms(lse: Tensor) -> Tensor:
-    """Room for each row's lse and delta. Padding keeps both halves aligned, whatever the length."""
-    return lse.new_empty(2, ceil_div(lse.numel(), 4) * 4)
-
-
 def backward(call: MoDACall, upstream: Upstream) -> tuple[Tensor, Tensor, Tensor]:
     dq, dk, dv = empty_grads(call)
-    terms = empty_terms(upstream.lse)
+    terms = upstream.lse.new_empty(2 * upstream.lse.numel())
     backward_queries(call, upstream, dq, terms)
     backward_keys(call, upstream.dout, terms, dk, dv)
     return dq, dk, dv

@@ -19,6 +19,7 @@ class Tiles(NamedTuple):
     keys: int
     warps: int
     stages: int
+    registers: int | None = None  # a cap that lets one more block share a processor
 
 
 # For 16-bit inputs, by the widest head each serves.

@@ -90,6 +90,8 @@ def locate(
         begin = k_begin if OF_KEYS else q_begin
         first = begin + (tile - begin // TOKENS - sequence) * TOKENS
         own_end = tl.where(sequence == sequences, total, k_end if OF_KEYS else q_end)
+        # Rows before a first offset above zero are another engine's to write.
+        own_end = tl.where(first < begin, 0, own_end)
     diagonal = k_end - q_end
     span = Span(batch, q_begin, q_end, k_begin, k_end, diagonal - behind, diagonal + ahead)
     return span, first, own_end

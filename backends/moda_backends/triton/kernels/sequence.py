@@ -46,9 +46,15 @@ def _query_program(
 
 @triton.jit
 def _terms_index(
-    batch: tl.tensor, token: tl.tensor, head: tl.tensor, tokens: tl.tensor, heads: tl.tensor
+    batch: tl.tensor,
+    token: tl.tensor,
+    head: tl.tensor,
+    tokens: tl.tensor,
+    heads: tl.tensor,
+    HEADS: tl.constexpr,
 ) -> tl.tensor:
-    return (offset(batch, tokens) + token) * heads + head
+    """Rows' (lse, delta) pairs lie as [B, H / HEADS, T, HEADS, 2]: a tile's are one block."""
+    return (lse_index(batch, token, head // HEADS, tokens, heads // HEADS) * HEADS + head % HEADS) * 2
 
 
 @triton.jit(do_not_specialize=_SIZES)
@@ -150,8 +156,7 @@ def backward_queries(
     dout: Rows,
     dlse: tl.tensor,
     dq: Rows,
-    lse_terms: tl.tensor,
-    delta_terms: tl.tensor,
+    terms: tl.tensor,
     limits: Limits,
     sequences: tl.tensor,
     q_total: tl.tensor,
@@ -167,8 +172,9 @@ def backward_queries(
     ROWS: tl.constexpr,
     HEADS: tl.constexpr,
     KEYS: tl.constexpr,
+    TERM_HEADS: tl.constexpr,
 ) -> None:
-    """Writes dq, and each row's terms as [B, T, H] for `backward_keys`."""
+    """Writes dq, and each row's terms for a `backward_keys` with HEADS = TERM_HEADS."""
     TOKENS: tl.constexpr = ROWS // HEADS
     tile, kv_head, head, is_head = _query_program(kv_heads, group, ROWS, HEADS)
     span, first, own_end = locate(
@@ -185,9 +191,9 @@ def backward_queries(
     dresults = load_tile(dout, row_pointers(dout, batch, token, head), live, V_DIM)
     index = lse_index(batch, token, head, q_total, heads)
     row_lse, delta = softmax.row_terms(results, dresults, lse, dlse, index, live)
-    index = _terms_index(batch, token, head, q_total, heads)
-    tl.store(lse_terms + index, row_lse, mask=live)
-    tl.store(delta_terms + index, delta, mask=live)
+    index = _terms_index(batch, token, head, q_total, heads, TERM_HEADS)
+    tl.store(terms + index, row_lse, mask=live)
+    tl.store(terms + index + 1, delta, mask=live)
 
     key_steps = tl.arange(0, KEYS)
     k_rows = row_pointers(k, batch, key_steps, kv_head)
@@ -216,8 +222,7 @@ def backward_keys(
     k: Rows,
     v: Rows,
     dout: Rows,
-    lse_terms: tl.tensor,
-    delta_terms: tl.tensor,
+    terms: tl.tensor,
     dk: Rows,
     dv: Rows,
     batches: tl.tensor,
@@ -237,10 +242,11 @@ def backward_keys(
     ROWS: tl.constexpr,
     HEADS: tl.constexpr,
     KEYS: tl.constexpr,
+    HEAD_TILES: tl.constexpr,
 ) -> None:
     """Each of `parts` shares of the queries writes its dk and dv, stacked on the batch axis.
 
-    HEADS must divide the group.
+    The group must be exactly HEAD_TILES * HEADS heads.
     """
     TOKENS: tl.constexpr = ROWS // HEADS
     job, kv_head = tl.program_id(0) // kv_heads, tl.program_id(0) % kv_heads
@@ -260,33 +266,31 @@ def backward_keys(
     head = kv_head * group + tl.arange(0, ROWS) % HEADS
     q_rows = row_pointers(q, batch, steps, head)
     dout_rows = row_pointers(dout, batch, steps, head)
-    term_rows = _terms_index(batch, steps, head, q_total, heads)
+    term_cells = tl.arange(0, ROWS)[:, None] * 2 + tl.arange(0, 2)[None, :]
     start, stop = query_range(span, first, KEYS)
     start, stop = share(start, stop, job % parts, parts, TOKENS)
     dkeys = tl.zeros([KEYS, padded(DIM)], tl.float32)
     dvalues = tl.zeros([KEYS, padded(V_DIM)], tl.float32)
-    for member in range(0, group, HEADS):
-        for token in range(start, stop, TOKENS):
-            # Rows past the end load as zeros, which add nothing to either gradient.
-            live = steps < span.q_end - token
-            q_shift = offset(token, q.token) + offset(member, q.head)
-            dout_shift = offset(token, dout.token) + offset(member, dout.head)
-            term_shift = offset(token, heads) + member
-            queries = load_tile(q, q_rows + q_shift, live, DIM)
-            dresults = load_tile(dout, dout_rows + dout_shift, live, V_DIM)
-            row_lse = tl.load(lse_terms + term_shift + term_rows, mask=live, other=0.0)
-            delta = tl.load(delta_terms + term_shift + term_rows, mask=live, other=0.0)
+    for turn in range(tl.cdiv(stop - start, TOKENS) * HEAD_TILES):
+        token, member = start + turn // HEAD_TILES * TOKENS, turn % HEAD_TILES * HEADS
+        # Rows past the end load as zeros, which add nothing to either gradient.
+        live = steps < span.q_end - token
+        q_shift = offset(token, q.token) + offset(member, q.head)
+        dout_shift = offset(token, dout.token) + offset(member, dout.head)
+        queries = load_tile(q, q_rows + q_shift, live, DIM)
+        dresults = load_tile(dout, dout_rows + dout_shift, live, V_DIM)
+        head_tile = (kv_head * HEAD_TILES + turn % HEAD_TILES) * HEADS
+        block = terms + _terms_index(batch, token, head_tile, q_total, heads, HEADS)
+        row_lse, delta = tl.split(tl.load(block + term_cells, mask=live[:, None], other=0.0))
 
-            logits = tl.dot(keys, tl.trans(queries), input_precision=PRECISION)
-            logits = hide(
-                logits, span, token, first, steps[None, :], key_steps[:, None], TOKENS, KEYS
-            )
-            dweights = tl.dot(values, tl.trans(dresults), input_precision=PRECISION)
-            weights, dlogits = softmax.gradient(
-                logits * (scale * LOG2_E), row_lse[None, :], dweights, delta[None, :]
-            )
-            dvalues = tl.dot(weights.to(keys.dtype), dresults, dvalues, input_precision=PRECISION)
-            dkeys = tl.dot(dlogits.to(keys.dtype), queries, dkeys, input_precision=PRECISION)
+        logits = tl.dot(keys, tl.trans(queries), input_precision=PRECISION)
+        logits = hide(logits, span, token, first, steps[None, :], key_steps[:, None], TOKENS, KEYS)
+        dweights = tl.dot(values, tl.trans(dresults), input_precision=PRECISION)
+        weights, dlogits = softmax.gradient(
+            logits * (scale * LOG2_E), row_lse[None, :], dweights, delta[None, :]
+        )
+        dvalues = tl.dot(weights.to(keys.dtype), dresults, dvalues, input_precision=PRECISION)
+        dkeys = tl.dot(dlogits.to(keys.dtype), queries, dkeys, input_precision=PRECISION)
 
     batch += job % parts * batches
     store_tile(dk, row_pointers(dk, batch, key, kv_head), key < own_end, dkeys * scale, DIM)

@@ -1,0 +1,1 @@
+"""Benchmarks. Run `python -m benchmarks --help` from the repository root."""

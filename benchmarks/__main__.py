@@ -1,0 +1,88 @@
+"""Runs benchmarks beside whichever peers are importable, and writes JSON and a plot."""
+
+import argparse
+import importlib.metadata
+import importlib.util
+import json
+import platform
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks import costs, plot, serving, training
+from benchmarks.shapes import SHAPES
+from benchmarks.timing import progress
+
+NO_GPU_NEEDED = ("cpu", "host")
+
+
+def _suites(shapes: list[str]) -> dict[str, Callable[[], dict[str, Any]]]:
+    return {
+        "training": lambda: training.run(shapes),
+        "no-depth": training.without_depth,
+        "window": training.window,
+        "packed": serving.packed,
+        "decode": serving.decode,
+        "depth-rate": costs.depth_rate,
+        "memory": costs.memory,
+        "first-call": costs.first_call,
+        "host": costs.host,
+        "cpu": costs.cpu,
+    }
+
+
+def _machine() -> dict[str, Any]:
+    wanted = ("torch", "triton", "flash-attn", "flash-attn-4")
+    installed = {each.name.replace("_", "-"): each for each in importlib.metadata.distributions()}
+    on_gpu = torch.cuda.is_available()
+    return {
+        "device": torch.cuda.get_device_name() if on_gpu else f"{platform.machine()} CPU",
+        "cudnn": torch.backends.cudnn.version(),
+        **{name: installed[name].version for name in wanted if name in installed},
+    }
+
+
+def _lines(report: dict[str, Any], indent: str) -> list[str]:
+    def cell(value: Any) -> str:
+        return f"{value:.4g}" if isinstance(value, float) else str(value)
+
+    flat = [f"{key} {cell(x)}" for key, x in report.items() if not isinstance(x, dict)]
+    lines = [indent + " | ".join(flat)] if flat else []
+    for key, value in report.items():
+        if isinstance(value, dict):
+            lines += [f"{indent}{key}:", *_lines(value, indent + "  ")]
+    return lines
+
+
+def main() -> None:
+    names = list(_suites([]))
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("suites", nargs="*", help=f"{', '.join(names)}; all that can run if none")
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
+    parser.add_argument("--out", type=Path, default=Path("results"), help="folder for the files")
+    args = parser.parse_args()
+    runnable = names if torch.cuda.is_available() else NO_GPU_NEEDED
+    for name in args.suites:
+        if name not in runnable:
+            parser.error(f"{name} needs a GPU" if name in names else f"no suite is named {name}")
+
+    args.out.mkdir(parents=True, exist_ok=True)
+    report, suites = {"machine": _machine()}, _suites(args.shapes)
+    print(*_lines(report, ""), sep="\n")
+    for name in args.suites or runnable:
+        progress(f"running {name}")
+        report[name] = suites[name]()
+        print(*_lines({name: report[name]}, ""), sep="\n", flush=True)
+        unfinished = args.out / "benchmarks.json.part"
+        unfinished.write_text(json.dumps(report, indent=1) + "\n")
+        unfinished.replace(args.out / "benchmarks.json")
+        if name == "training" and importlib.util.find_spec("matplotlib"):
+            plot.speed_ups(report[name], report["machine"]["device"], args.out / "training.png")
+        elif name == "training":
+            progress("no plot: pip install matplotlib")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,125 @@
+"""What a call costs besides its time: memory traffic, memory, compilation and the host."""
+
+import inspect
+import os
+import subprocess
+import sys
+import tempfile
+from typing import Any
+
+import torch
+
+from benchmarks import contenders
+from benchmarks.shapes import SEVEN_SHAPES, SHAPES, Inputs, Shape, random_inputs
+from benchmarks.timing import copy_rate, median_ms
+from moda_backends.ops import DepthGrads, Upstream
+from moda_backends.protocol import MoDACall
+from moda_dispatch import checks, moda, moda_attention
+
+
+def validated(inputs: Inputs, **options: Any) -> MoDACall:
+    return checks.dense_call(**_arguments(inputs, **options))
+
+
+def _arguments(inputs: Inputs, **options: Any) -> dict[str, Any]:
+    bound = inspect.signature(moda_attention).bind(*inputs, **options)
+    bound.apply_defaults()
+    return {name: value for name, value in bound.arguments.items() if name != "backend"}
+
+
+def _depth_rate(shape: Shape) -> dict[str, float]:
+    from moda_backends.triton import depth, sequence
+
+    inputs, dout = random_inputs(shape)
+    contenders.check({"triton": contenders.ours("triton", inputs, dout)}, inputs, dout)
+    call = validated(inputs)
+    partial, dq = sequence.forward(call), torch.randn_like(dout)
+    upstream = Upstream(*depth.forward(call, sequence.forward(call)), dout, None)
+    grads = DepthGrads(torch.empty_like(inputs.depth_k), torch.empty_like(inputs.depth_v), None)
+    times = median_ms(
+        {
+            "forward ms": lambda: depth.forward(call, partial),
+            "backward ms": lambda: depth.backward(call, upstream, grads, dq),
+        }
+    )
+    # Slots are read in each pass and their gradients written once. Of the q-sized tensors, the
+    # forward moves three (q, and out both ways), and the backward five (q, out, dout, dq twice).
+    slot_bytes, row_bytes = 3 * 2 * inputs.depth_k.nbytes, 8 * dout.nbytes
+    copied = sum(times.values()) * copy_rate()
+    return times | {
+        "all bytes / copy rate": (slot_bytes + row_bytes) / copied,
+        "slot bytes alone / copy rate": slot_bytes / copied,
+    }
+
+
+def depth_rate() -> dict[str, Any]:
+    rates = {name: _depth_rate(SHAPES[name]) for name in ("paper-4k", "llm-d128")}
+    return {"copy TB/s": copy_rate() / 1e9, **rates}
+
+
+def _extra_memory(contender: contenders.Contender) -> float:
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    results = sum(x.nbytes for x in contender.train())
+    return (torch.cuda.max_memory_allocated() - before - results) / contender.dout.nbytes
+
+
+def memory() -> dict[str, Any]:
+    """The peak beyond inputs, outputs and gradients, in units of q's bytes."""
+    report = {}
+    for name in SEVEN_SHAPES:
+        inputs, dout = random_inputs(SHAPES[name])
+        report[name] = {
+            backend: _extra_memory(contenders.ours(backend, inputs, dout))
+            for backend in contenders.usable_backends(inputs)
+        }
+    return report
+
+
+def _in_fresh_process(code: str, **environment: str) -> float:
+    setup = "from benchmarks.contenders import *; from benchmarks.shapes import *\n"
+    command = [sys.executable, "-c", setup + code]
+    return float(subprocess.check_output(command, env=os.environ | environment).split()[-1])
+
+
+def first_call() -> dict[str, Any]:
+    """Seconds for a new process's first forward and backward, with an empty Triton cache."""
+    code = (
+        "import time; step = ours('triton', *random_inputs(SHAPES['llm-d128'])).train\n"
+        "start = time.time(); step(); torch.cuda.synchronize(); print(time.time() - start)"
+    )
+    with tempfile.TemporaryDirectory() as cache:
+        return {"triton s": _in_fresh_process(code, TRITON_CACHE_DIR=cache)}
+
+
+def host() -> dict[str, Any]:
+    """Validation and selection, beside a one-element add on the same device."""
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    arguments = tuple(_arguments(random_inputs(SHAPES["llm-d128"], device=device)[0]).values())
+    one = torch.ones(1, device=device)
+    steps = {
+        "dispatch": lambda: moda.REGISTRY.select(checks.dense_call(*arguments), "auto"),
+        "add": lambda: torch.add(one, one),
+    }
+    times = median_ms(steps, rounds=20, on_host=True)
+    microseconds = {f"{name} us": ms * 1e3 for name, ms in times.items()}
+    return microseconds | {"dispatch / add": times["dispatch"] / times["add"]}
+
+
+def cpu() -> dict[str, Any]:
+    """The `torch` backend in float32, beside depth-free SDPA, and its peak memory at T=16384."""
+    inputs, dout = random_inputs(Shape(1, 2048, 2, 4, 64, 8), device="cpu", dtype=torch.float32)
+    ours = contenders.ours("torch", inputs, dout)
+    contenders.check({"torch": ours}, inputs, dout)
+    sdpa = contenders.depth_free_peers(inputs, dout, causal=True)["SDPA flash-attn 2"]
+    times = median_ms({"torch ms": ours.train, "SDPA ms": sdpa.train}, rounds=11, on_host=True)
+    code = (
+        "inputs = random_inputs(Shape(1, 16384, 2, 4, 64, 8), None, 'cpu', torch.float32)\n"
+        "ours('torch', *inputs).train()\n"
+        "print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
+    )
+    return times | {
+        "torch / SDPA": times["torch ms"] / times["SDPA ms"],
+        "threads": torch.get_num_threads(),
+        "whole process at T=16384, GB": _in_fresh_process(code) * 1024 / 1e9,
+    }

@@ -1,0 +1,91 @@
+"""Packed batches and decoding."""
+
+import functools
+import itertools
+import random
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention.varlen import varlen_attn
+
+from benchmarks import contenders
+from benchmarks.contenders import Contender
+from benchmarks.shapes import SHAPES, random_inputs
+from benchmarks.timing import copy_rate, graphed, median_ms
+from moda_dispatch import explain, moda_attention, moda_attention_varlen
+
+SHORTEST, LONGEST = 64, 4096
+
+
+def _offsets(total: int) -> list[int]:
+    draw, offsets = random.Random(0), [0]
+    while total - offsets[-1] > LONGEST:
+        offsets.append(min(offsets[-1] + draw.randint(SHORTEST, LONGEST), total - SHORTEST))
+    return [*offsets, total]
+
+
+def _check_packed(name: str, contender: Contender, offsets: list[int]) -> None:
+    results = contender.train()
+    for begin, end in itertools.pairwise(offsets):
+        alone = [x[None, begin:end].detach().float().requires_grad_() for x in contender.inputs]
+        exact = contenders.ours("torch", alone, contender.dout[None, begin:end].float()).train()
+        contenders.require_close(name, [x[None, begin:end] for x in results], exact)
+
+
+def packed() -> dict[str, Any]:
+    batched, dout = random_inputs(SHAPES["llm-d128"]._replace(batch=1, tokens=32768))
+    inputs, dout = [x[0].detach().requires_grad_() for x in batched], dout[0]
+    offsets = _offsets(len(dout))
+    cu = torch.tensor(offsets, dtype=torch.int32, device="cuda")
+
+    def pytorch(*qkv: Tensor) -> Any:
+        gqa = {"enable_gqa": True} if "enable_gqa" in (varlen_attn.__kwdefaults__ or {}) else {}
+        return varlen_attn(*qkv, cu, cu, LONGEST, LONGEST, window_size=(-1, 0), **gqa)  # type: ignore[arg-type]
+
+    peers: dict[str, Callable[..., Tensor]] = {"PyTorch varlen_attn, no depth": pytorch}
+    if flash := contenders.peer("flash_attn.cute"):
+        lengths = {"cu_seqlens_q": cu, "cu_seqlens_k": cu, "causal": True}
+        lengths |= {"max_seqlen_q": LONGEST, "max_seqlen_k": LONGEST}
+        peers["flash-attn 4, no depth"] = lambda *x: flash.flash_attn_varlen_func(*x, **lengths)[0]
+    field = {name: Contender(attend, inputs[:3], dout) for name, attend in peers.items()}
+    for name in ("triton", "auto"):
+        attend = functools.partial(moda_attention_varlen, cu_seqlens_q=cu, backend=name)
+        field[name] = Contender(attend, inputs, dout)
+    for name, contender in field.items():
+        _check_packed(name, contender, offsets)
+
+    times = median_ms({name: each.train for name, each in field.items()}, rounds=9)
+    floor = 3 * 2 * inputs[3].nbytes / copy_rate()
+    return {
+        "auto chose": explain(moda_attention_varlen, *inputs, cu_seqlens_q=cu).chosen,
+        "forward+backward ms": times,
+        "depth floor ms": floor,
+        "auto / (fastest peer + floor)": times["auto"] / (min(map(times.get, peers)) + floor),  # type: ignore[type-var, operator]
+    }
+
+
+def _decode(batch: int, keys: int) -> dict[str, Any]:
+    inputs, dout = random_inputs(SHAPES["llm-d128"]._replace(batch=batch, tokens=1), keys)
+    peers = contenders.depth_free_peers(inputs, dout, causal=False)
+    kv_end = torch.full((batch,), keys, device="cuda")
+    field = peers | {
+        "auto": contenders.ours("auto", inputs, dout),
+        "auto with kv_end": contenders.ours("auto", inputs, dout, kv_end=kv_end),
+    }
+    for name, contender in field.items():
+        exact = moda_attention(*(x.detach().float() for x in contender.inputs), backend="torch")
+        contenders.require_close(name, [contender.forward()], [exact])
+    times = median_ms({name: graphed(each.forward) for name, each in field.items()})
+    fastest = min(times[name] for name in peers)
+    copy_ms = sum(x.nbytes for x in (*inputs, dout)) / copy_rate()
+    return {
+        "ms": times,
+        "auto / copy rate": copy_ms / times["auto"],
+        "auto / fastest depth-free peer": times["auto"] / fastest,
+    }
+
+
+def decode() -> dict[str, Any]:
+    return {f"B={b}, Tk={keys}": _decode(b, keys) for b, keys in ((32, 8192), (1, 32768))}

@@ -1,0 +1,77 @@
+"""Times several contenders side by side."""
+
+import functools
+import statistics
+import sys
+import time
+from collections.abc import Callable, Mapping
+
+import torch
+
+Step = Callable[[], object]
+
+
+def progress(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+@functools.cache
+def _cache_flusher() -> torch.Tensor:
+    return torch.ones(2**25, dtype=torch.int32, device="cuda")
+
+
+def _gpu_samples(step: Step, count: int) -> list[float]:
+    pairs = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(count)]
+    for start, end in pairs:
+        # A read leaves no dirty lines in L2 for the timed step to write back.
+        _cache_flusher().max()
+        start.record()
+        step()
+        end.record()
+    torch.cuda.synchronize()
+    return [start.elapsed_time(end) for start, end in pairs]
+
+
+def _host_samples(step: Step, count: int) -> list[float]:
+    samples = []
+    for _ in range(count):
+        start = time.perf_counter()
+        step()
+        samples.append((time.perf_counter() - start) * 1e3)
+    return samples
+
+
+def median_ms(
+    steps: Mapping[str, Step], rounds: int = 5, round_ms: float = 30, on_host: bool = False
+) -> dict[str, float]:
+    """The contenders take turns, so that a card that warms up or throttles treats them alike."""
+    sample = _host_samples if on_host else _gpu_samples
+    samples: dict[str, list[float]] = {name: [] for name in steps}
+    counts = {}
+    for name, step in steps.items():
+        counts[name] = max(1, min(200, int(round_ms / sample(step, 2)[1])))
+    for _ in range(rounds):
+        for name, step in steps.items():
+            samples[name] += sample(step, counts[name])
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def graphed(step: Step) -> Step:
+    """The step as a CUDA graph, which takes the host out of the measurement."""
+    stream = torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        step()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=stream):
+        step()
+    replay: Step = graph.replay
+    return replay
+
+
+@functools.cache
+def copy_rate() -> float:
+    """Bytes read plus bytes written per millisecond, in a 2 GiB copy."""
+    source = torch.randn(2**29, device="cuda")
+    target = torch.empty_like(source)
+    return 2 * source.nbytes / median_ms({"copy": lambda: target.copy_(source)})["copy"]

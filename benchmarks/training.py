@@ -1,0 +1,68 @@
+"""Forward and backward over the named shapes."""
+
+import statistics
+from collections.abc import Sequence
+from typing import Any
+
+from benchmarks import contenders
+from benchmarks.shapes import SEVEN_SHAPES, SHAPES, Shape, random_inputs
+from benchmarks.timing import median_ms, progress
+from moda_dispatch import explain, moda_attention
+
+
+def _one_shape(shape: Shape) -> dict[str, Any]:
+    inputs, dout = random_inputs(shape)
+    causal = shape.causal
+    field = {
+        name: contenders.ours(name, inputs, dout, causal=causal)
+        for name in (*contenders.usable_backends(inputs, causal=causal), "auto")
+    }
+    if "flash" in field:
+        field["auto without flash-attn"] = contenders.without_flash(field["auto"])
+    if module := contenders.peer("legacy_moda"):
+        field["legacy"] = contenders.legacy(module, inputs, dout, causal)
+    contenders.check(field, inputs, dout, causal=causal)
+    return {
+        "auto chose": explain(moda_attention, *inputs, causal=causal).chosen,
+        "forward ms": median_ms({name: each.forward for name, each in field.items()}, rounds=3),
+        "forward+backward ms": median_ms({name: each.train for name, each in field.items()}),
+    }
+
+
+def run(shapes: Sequence[str]) -> dict[str, Any]:
+    report: dict[str, Any] = {}
+    for index, name in enumerate(shapes, 1):
+        progress(f"[{index}/{len(shapes)}] {name}")
+        report[name] = _one_shape(SHAPES[name])
+    if set(SEVEN_SHAPES) <= set(shapes) and contenders.peer("legacy_moda"):
+        times = [report[name]["forward+backward ms"] for name in SEVEN_SHAPES]
+        report["speed-up over legacy, geometric mean"] = {
+            name: statistics.geometric_mean(row["legacy"] / row[name] for row in times)
+            for name in times[0]
+            if all(name in row for row in times)
+        }
+    return report
+
+
+def without_depth() -> dict[str, Any]:
+    """What the dispatcher costs over calling an engine directly."""
+    inputs, dout = random_inputs(SHAPES["paper-16k"]._replace(slots=0))
+    field = contenders.depth_free_peers(inputs, dout, causal=True)
+    field["auto"] = contenders.ours("auto", inputs[:3], dout)
+    contenders.check(field, inputs[:3], dout)
+    times = median_ms({name: each.train for name, each in field.items()}, rounds=15)
+    fastest = min(ms for name, ms in times.items() if name != "auto")
+    return {"forward+backward ms": times, "auto / fastest": times["auto"] / fastest}
+
+
+def window() -> dict[str, Any]:
+    inputs, dout = random_inputs(SHAPES["paper-16k"])
+    names = list(contenders.usable_backends(inputs, window=1024))
+    windowed = {name: contenders.ours(name, inputs, dout, window=1024) for name in names}
+    contenders.check(windowed, inputs, dout, window=1024)
+    report = {}
+    for name in names:
+        full = contenders.ours(name, inputs, dout)
+        times = median_ms({"window": windowed[name].train, "full": full.train})
+        report[name] = times | {"window / full": times["window"] / times["full"]}
+    return report
