@@ -109,7 +109,7 @@ def require_close(label: str, results: Sequence[Tensor], expected: Sequence[Tens
     for name, value, exact in zip(RESULTS, results, expected, strict=False):
         error = float((value.float() - exact.float()).norm() / exact.float().norm())
         if not error < TOLERANCE:
-            raise SystemExit(f"{label}: {name} is off by {error:.3g} of its norm; nothing was timed")
+            raise SystemExit(f"{label}: {name} is off by {error:.3g} of its norm")
 
 
 def check(
@@ -120,7 +120,7 @@ def check(
     Under a causal mask, only the last queries contribute to the last keys' gradients.
     """
     last = slice(-64 if options.get("causal", True) else None, None)
-    pieces = [x[-1:] if name in "kv" else x[-1:, last] for name, x in zip(Inputs._fields, inputs)]  # noqa: B905
+    pieces = [x[-1:] if index in (1, 2) else x[-1:, last] for index, x in enumerate(inputs)]
     pieces = [x.detach().double().requires_grad_() for x in pieces]
     exact = ours("torch", pieces, dout[-1:, last].double(), **options).train()
     first = None

@@ -40,9 +40,11 @@ def packed() -> dict[str, Any]:
     offsets = _offsets(len(dout))
     cu = torch.tensor(offsets, dtype=torch.int32, device="cuda")
 
-    def pytorch(*qkv: Tensor) -> Any:
-        gqa = {"enable_gqa": True} if "enable_gqa" in (varlen_attn.__kwdefaults__ or {}) else {}
-        return varlen_attn(*qkv, cu, cu, LONGEST, LONGEST, window_size=(-1, 0), **gqa)  # type: ignore[arg-type]
+    def pytorch(q: Tensor, k: Tensor, v: Tensor) -> Any:
+        options: dict[str, Any] = {"window_size": (-1, 0)}
+        if "enable_gqa" in (varlen_attn.__kwdefaults__ or {}):  # implied in PyTorch 2.11
+            options["enable_gqa"] = True
+        return varlen_attn(q, k, v, cu, cu, LONGEST, LONGEST, **options)
 
     peers: dict[str, Callable[..., Tensor]] = {"PyTorch varlen_attn, no depth": pytorch}
     if flash := contenders.peer("flash_attn.cute"):
@@ -62,7 +64,7 @@ def packed() -> dict[str, Any]:
         "auto chose": explain(moda_attention_varlen, *inputs, cu_seqlens_q=cu).chosen,
         "forward+backward ms": times,
         "depth floor ms": floor,
-        "auto / (fastest peer + floor)": times["auto"] / (min(map(times.get, peers)) + floor),  # type: ignore[type-var, operator]
+        "auto / (fastest peer + floor)": times["auto"] / (min(times[x] for x in peers) + floor),
     }
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from benchmarks import contenders
 from benchmarks.shapes import SEVEN_SHAPES, SHAPES, Shape, random_inputs
 from benchmarks.timing import median_ms, progress
-from moda_dispatch import explain, moda_attention
+from moda_dispatch import compat, explain, moda_attention
 
 
 def _one_shape(shape: Shape) -> dict[str, Any]:
@@ -21,6 +21,7 @@ def _one_shape(shape: Shape) -> dict[str, Any]:
         field["auto without flash-attn"] = contenders.without_flash(field["auto"])
     if module := contenders.peer("legacy_moda"):
         field["legacy"] = contenders.legacy(module, inputs, dout, causal)
+    field["compat"] = contenders.legacy(compat, inputs, dout, causal)
     contenders.check(field, inputs, dout, causal=causal)
     return {
         "auto chose": explain(moda_attention, *inputs, causal=causal).chosen,
@@ -53,6 +54,20 @@ def without_depth() -> dict[str, Any]:
     times = median_ms({name: each.train for name, each in field.items()}, rounds=15)
     fastest = min(ms for name, ms in times.items() if name != "auto")
     return {"forward+backward ms": times, "auto / fastest": times["auto"] / fastest}
+
+
+def crossover() -> dict[str, Any]:
+    """Every backend on short sequences, where `auto` turns from our kernels to the vendors'."""
+    report = {}
+    for batch, tokens in ((1, 256), (1, 1024), (1, 2048), (8, 512), (8, 1024), (64, 256)):
+        inputs, dout = random_inputs(SHAPES["llm-d128"]._replace(batch=batch, tokens=tokens))
+        field = {x: contenders.ours(x, inputs, dout) for x in contenders.usable_backends(inputs)}
+        contenders.check(field, inputs, dout)
+        report[f"B={batch}, T={tokens}"] = {
+            "auto chose": explain(moda_attention, *inputs).chosen,
+            **median_ms({name: each.train for name, each in field.items()}, rounds=3),
+        }
+    return report
 
 
 def window() -> dict[str, Any]:

@@ -4,6 +4,7 @@ from moda_backends.protocol import Backend, MoDACall
 from moda_dispatch.dispatch import BackendUnavailable, Explanation
 from moda_dispatch.moda import depth_attention, moda_attention, moda_attention_varlen
 from moda_dispatch.operators import explain, register_backend
+from moda_dispatch.softmax_tools import merge_attention, moda_weights
 
 __version__ = "0.1.0"
 
@@ -14,7 +15,9 @@ __all__ = [
     "MoDACall",
     "depth_attention",
     "explain",
+    "merge_attention",
     "moda_attention",
     "moda_attention_varlen",
+    "moda_weights",
     "register_backend",
 ]

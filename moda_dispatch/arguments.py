@@ -1,5 +1,6 @@
 """Checks on single arguments, shared by every operator."""
 
+import itertools
 import math
 import numbers
 from typing import Any
@@ -7,6 +8,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from moda_backends import autocast
 
 _INDEX_DTYPES = (torch.int32, torch.int64)
 
@@ -45,7 +48,7 @@ def common_dtype(tensors: dict[str, Tensor]) -> torch.dtype | None:
     """
     first_name, first = next(iter(tensors.items()))
     device = first.device
-    cast = _autocast_dtype(device.type) if first.dtype is not torch.float64 else None
+    cast = autocast.dtype(device) if first.dtype is not torch.float64 else None
     for name, value in tensors.items():
         floating(name, value)
         same_device(name, value, device)
@@ -55,13 +58,6 @@ def common_dtype(tensors: dict[str, Tensor]) -> torch.dtype | None:
                 "cast the inputs to one dtype, or call under torch.autocast"
             )
     return cast
-
-
-def _autocast_dtype(device_type: str) -> torch.dtype | None:
-    if device_type in ("cuda", "cpu") or torch.amp.is_autocast_available(device_type):
-        if torch.is_autocast_enabled(device_type):
-            return torch.get_autocast_dtype(device_type)
-    return None
 
 
 def flag(name: str, value: Any) -> None:
@@ -94,7 +90,7 @@ def indices(name: str, value: Any, axis: str) -> None:
 
 
 def offsets(
-    name: str, value: Any, total: int, longest: tuple[str, int | None], device: torch.device
+    name: str, value: Tensor, total: int, longest: tuple[str, int | None], device: torch.device
 ) -> Tensor:
     """Returns int32 offsets on `device` that start at 0, never fall and stay within `total`.
 
@@ -123,7 +119,7 @@ def _check_offset_values(
 ) -> None:
     if values[0] != 0:
         raise ValueError(f"{name} must start at 0, got {values[0]}")
-    for index, (begin, end) in enumerate(zip(values, values[1:], strict=False)):
+    for index, (begin, end) in enumerate(itertools.pairwise(values)):
         if end < begin:
             raise ValueError(f"{name} must never fall, got {begin} then {end} at index {index + 1}")
         if limit is not None and end - begin > limit:

@@ -104,9 +104,8 @@ def _call(
     if scale <= 0:
         # Kernels take the largest logit before they scale it.
         q, scale = (-q, -scale) if scale < 0 else (q * 0, 1.0)
-    bounds = (None, None, None, None)
     options = (live, scale, causal, window, 1, return_lse)
-    return MoDACall(q, k, v, depth_k, depth_v, depth_bias, *bounds, *options)
+    return MoDACall(q, k, v, depth_k, depth_v, depth_bias, None, None, None, None, *options)
 
 
 def dense_call(

@@ -12,9 +12,20 @@ from moda_backends.triton.backend import BACKEND as TRITON
 from moda_dispatch import checks
 from moda_dispatch.dispatch import Registry
 
+FEW_QUERIES = 16
+SMALL_WORK = 2**33  # multiply-adds in q @ k
+
 
 def _ranking(call: MoDACall) -> tuple[str, ...]:
-    return ("triton",) if call.q.is_cuda else ()
+    """Fastest first. docs/backends.md has the measurements behind each line."""
+    q = call.q
+    if not q.is_cuda:
+        return ()
+    _, tokens, _, _ = q.shape
+    keys = call.k.shape[1]
+    if tokens <= FEW_QUERIES or q.numel() * keys < SMALL_WORK:
+        return ("triton", "flash", "cudnn")
+    return ("flash", "cudnn", "triton")
 
 
 REGISTRY = Registry({backend.name: backend for backend in (FLASH, CUDNN, TRITON, TORCH)}, _ranking)
@@ -66,10 +77,8 @@ def moda_attention(
         out [B, Tq, Hq, Dv], or (out, lse) with lse [B, Hq, Tq]. A query that sees nothing gets
         zeros and an lse of -inf.
     """
-    tensors = (q, k, v, depth_k, depth_v)
-    masking = (window, kv_start, kv_end, depth_chunk)
-    options = (causal, scale, current_depth, *masking, depth_bias, return_lse)
-    return _run(checks.dense_call(*tensors, *options), backend)
+    options = (causal, scale, current_depth, window, kv_start, kv_end, depth_chunk, depth_bias)
+    return _run(checks.dense_call(q, k, v, depth_k, depth_v, *options, return_lse), backend)
 
 
 def moda_attention_varlen(
@@ -103,10 +112,9 @@ def moda_attention_varlen(
     Returns:
         out [total_q, Hq, Dv], or (out, lse) with lse [Hq, total_q].
     """
-    tensors = (q, k, v, depth_k, depth_v)
     lengths = (cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
-    options = (causal, scale, current_depth, window, depth_bias, return_lse)
-    result = _run(checks.packed_call(*tensors, *lengths, *options), backend)
+    options = (*lengths, causal, scale, current_depth, window, depth_bias, return_lse)
+    result = _run(checks.packed_call(q, k, v, depth_k, depth_v, *options), backend)
     return tuple(x.squeeze(0) for x in result) if return_lse else result.squeeze(0)
 
 

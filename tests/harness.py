@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from unittest import mock
 
 import pytest
 import torch
@@ -89,7 +90,10 @@ class Case:
         else:
             bounds = {"kv_start": self.kv_start, "kv_end": self.kv_end}
             args["depth_chunk"] = self.depth_chunk
-        return args | {name: torch.tensor(x, device=DEVICE) for name, x in bounds.items() if x}
+        args |= {name: torch.tensor(x, device=DEVICE) for name, x in bounds.items() if x}
+        if self.cu_q and not self.cu_k:
+            args["cu_seqlens_k"] = args["cu_seqlens_q"]
+        return args
 
     def _poison_unused(self, args):
         for name, tensor in args.items():
@@ -108,12 +112,20 @@ def operator_for(args):
     return moda_attention_varlen if "cu_seqlens_q" in args else moda_attention
 
 
+def validated(args):
+    """The MoDACall that a backend would get."""
+    with mock.patch("moda_dispatch.moda._run", side_effect=StopIteration) as spy:
+        with pytest.raises(StopIteration):
+            operator_for(args)(**args)
+    return spy.call_args.args[0]
+
+
 def objections(backend, args):
     return explain(operator_for(args), **args).objections[backend]
 
 
 def skip_if_it_objects(backend, args):
-    if backend not in COMPLETE and (reasons := objections(backend, args)):
+    if backend in ("cudnn", "flash") and (reasons := objections(backend, args)):
         pytest.skip(f"{backend} {reasons[0]}")
 
 
@@ -124,11 +136,15 @@ def poison_free_memory():
         [torch.full((size,), math.nan, dtype=torch.bfloat16, device=DEVICE) for size in sizes]
 
 
+def upstream_gradients(outputs, dtype):
+    generator = torch.Generator().manual_seed(1)
+    return [randn(x.shape, "contiguous", dtype, generator).to(x.dtype) for x in outputs]
+
+
 def differentiate(result, args, dtype):
     """The results and every gradient, for fixed random upstream gradients rounded to `dtype`."""
     outputs = result if isinstance(result, tuple) else (result,)
-    generator = torch.Generator().manual_seed(1)
-    upstream = [randn(x.shape, "contiguous", dtype, generator).to(x.dtype) for x in outputs]
+    upstream = upstream_gradients(outputs, dtype)
     wanted = {name: args[name] for name in INPUTS if name in args and args[name].requires_grad}
     results = dict(zip(("out", "lse"), (x.detach() for x in outputs), strict=False))
     if wanted:
@@ -166,13 +182,17 @@ class Expected:
     """The float64 results, and for each an allowance of twice plain PyTorch's error.
 
     One unit in the last place comes on top, because plain PyTorch can be exact by luck. float32
-    and float64 get a few more, for the kernels' approximate exponentials.
+    and float64 get 32, for approximate exponentials, and one per unit of lse: a backward that
+    recomputes exp(logit - lse) inherits the rounding of lse as a relative error.
     """
 
     def __init__(self, args):
         dtype = args["q"].dtype
         self.exact, plain = run_reference(args, torch.float64), run_reference(args, dtype)
-        units = torch.finfo(dtype).eps * (1 if dtype.itemsize == 2 else 32)
+        units = torch.finfo(dtype).eps
+        if dtype.itemsize > 2:
+            lse = run_reference(args | {"return_lse": True}, torch.float64)["lse"]
+            units *= 32 + _largest(lse.nan_to_num(neginf=0))
         cancellation = 1e-13 if dtype == torch.float64 else 1e-5  # where the true value is 0
         self.allowed = {
             name: 2 * _error(plain[name], exact)

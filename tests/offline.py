@@ -62,15 +62,18 @@ def train(call):
     depth.backward(call, upstream, DepthGrads(call.depth_k, call.depth_v, call.depth_bias), dq)
 
 
-def every_tile():
-    for dtype in (torch.bfloat16, torch.float32):
-        for dim in (64, 128, 256):
-            train(make_call(dim, dtype))
-            sequence.forward(make_call(dim, dtype, tq=1, tk=4096))
-            wide = make_call(dim, dtype, group=128)
-            out, lse = depth.forward(wide, empty_results(wide))
-            grads = DepthGrads(wide.depth_k, wide.depth_v, None)
-            depth.backward(wide, Upstream(out, lse, out, None), grads, out)
+def half_tiles(dtype=torch.bfloat16):
+    for dim in (64, 128, 256):
+        train(make_call(dim, dtype))
+        sequence.forward(make_call(dim, dtype, tq=1, tk=4096))
+        wide = make_call(dim, dtype, group=128)
+        out, lse = depth.forward(wide, empty_results(wide))
+        grads = DepthGrads(wide.depth_k, wide.depth_v, None)
+        depth.backward(wide, Upstream(out, lse, out, None), grads, out)
+
+
+def float32_tiles():
+    half_tiles(torch.float32)
 
 
 def every_option():

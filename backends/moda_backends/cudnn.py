@@ -7,8 +7,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from moda_backends import split, vendor
-from moda_backends.gpu import describe
+from moda_backends import compiling, split, vendor
 from moda_backends.ops import Upstream
 from moda_backends.protocol import MoDACall
 
@@ -56,10 +55,8 @@ def _backward(call: MoDACall, upstream: Upstream) -> tuple[Tensor, Tensor, Tenso
 
 @functools.cache
 def _probe(device: torch.device) -> str | None:
-    if device.type != "cuda" or torch.version.hip:
-        return f"needs an NVIDIA GPU, got tensors on {device}"
-    if (capability := describe(device).capability) < 80:
-        return f"needs compute capability 8.0 or later, got {capability / 10}"
+    if reason := vendor.unsuitable(device):
+        return reason
     if os.environ.get("TORCH_CUDNN_SDPA_AVOID_RECOMPILE") == "1":
         return "lays its lse out differently under TORCH_CUDNN_SDPA_AVOID_RECOMPILE=1"
     try:
@@ -71,7 +68,7 @@ def _probe(device: torch.device) -> str | None:
     return None
 
 
-@torch.compiler.assume_constant_result
+@compiling.constant
 def _device_objection(device: torch.device) -> str | None:
     return _probe(device)
 
@@ -80,7 +77,6 @@ def _objections(call: MoDACall) -> Iterator[str]:
     if reason := _device_objection(call.q.device):
         yield reason
     yield from vendor.objections(call)
-    yield from vendor.nondeterministic(call)
     _, tokens, _, dim = call.q.shape
     _, keys, _, v_dim = call.v.shape
     if dim % 8 or v_dim % 8 or dim > MAX_HEAD_SIZE or v_dim > MAX_HEAD_SIZE:

@@ -1,7 +1,7 @@
 """The few facts about a device that choose its tiles and backends."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -20,7 +20,7 @@ HOPPER = Gpu(capability=90, shared_memory=232_448, processors=132)
 def describe(device: torch.device) -> Gpu:
     if device.type != "cuda":
         return HOPPER
-    properties = torch.cuda.get_device_properties(device)
+    properties: Any = torch.cuda.get_device_properties(device)
     if torch.version.hip:
         return Gpu(0, properties.shared_memory_per_block, properties.multi_processor_count)
     return Gpu(

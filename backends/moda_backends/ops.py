@@ -1,12 +1,13 @@
 """Turns a forward and a backward pass into differentiable `torch.library` operators."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from moda_backends import autocast, growing
 from moda_backends.protocol import MoDACall, MoDAResult
 
 _CALL_SCHEMA = (
@@ -66,26 +67,22 @@ def _depth_grads(call: MoDACall, want_slots: bool) -> DepthGrads:
     return DepthGrads(buffer(call.depth_k), buffer(call.depth_v), bias)
 
 
-@contextlib.contextmanager
-def _inside_operator(device: torch.device) -> Iterator[None]:
-    """Autocast would narrow the passes' fp32 products, and kernels launch on the current GPU."""
-    with contextlib.ExitStack() as stack:
-        if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
-            stack.enter_context(torch.autocast(device.type, enabled=False))
-        if device.type == "cuda":
-            stack.enter_context(torch.cuda.device(device))
-        yield
+def _on_device(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    """Kernels launch on the current GPU, which need not be the inputs'."""
+    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
 
 
 def define(name: str, forward: Forward, backward: Backward) -> Callable[[MoDACall], MoDAResult]:
     """Registers `moda_dispatch::{name}_forward` and `_backward`; returns a backend's `run`."""
 
     def run_forward(*fields: Any) -> tuple[Tensor, Tensor]:
-        with _inside_operator(fields[0].device):
+        device = fields[0].device
+        with _on_device(device), autocast.off(device):
             return forward(MoDACall(*fields))
 
     def run_backward(*args: Any) -> list[Tensor]:
-        with _inside_operator(args[0].device):
+        device = args[0].device
+        with _on_device(device), autocast.off(device):
             return gradients(backward, args)
 
     def gradients(compute: Backward, args: tuple[Any, ...]) -> list[Tensor]:
@@ -112,13 +109,15 @@ def define(name: str, forward: Forward, backward: Backward) -> Callable[[MoDACal
     backward_op.register_fake(lambda *args: gradients(lambda call, *_: empty_grads(call), args))
 
     def save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-        ctx.save_for_backward(*output, *inputs[:_CALL_TENSORS])
+        call, ctx.versions = growing.unwatch(MoDACall(*inputs))
+        ctx.save_for_backward(*output, *call[:_CALL_TENSORS])
         ctx.options = inputs[_CALL_TENSORS:]
         ctx.set_materialize_grads(False)
 
     def differentiate(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Any, ...]:
         out, lse, *tensors = ctx.saved_tensors
         call = MoDACall(*tensors, *ctx.options)
+        growing.verify(ctx.versions, call, out, lse, forward_op)
         want_slots = any(ctx.needs_input_grad[3:5])
         if dout is None:
             dout = torch.zeros_like(out)

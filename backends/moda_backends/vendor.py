@@ -5,10 +5,19 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from moda_backends.gpu import describe
 from moda_backends.protocol import MoDACall
 
 _MAX_ELEMENTS = 2**31 - 1  # both index with 32 bits in places
 _MAX_GRID_AXIS = 2**16 - 1
+
+
+def unsuitable(device: torch.device) -> str | None:
+    if device.type != "cuda" or torch.version.hip:
+        return f"needs an NVIDIA GPU, got tensors on {device}"
+    if (capability := describe(device).capability) < 80:
+        return f"needs compute capability 8.0 or later, got {capability / 10}"
+    return None
 
 
 def objections(call: MoDACall) -> Iterator[str]:
@@ -25,9 +34,6 @@ def objections(call: MoDACall) -> Iterator[str]:
         yield f"needs at most {_MAX_GRID_AXIS} samples and heads"
     if batch * tokens * heads * max(dim, v_dim) > _MAX_ELEMENTS or k.numel() > _MAX_ELEMENTS:
         yield "needs q, k, v and out to have under 2^31 elements each"
-
-
-def nondeterministic(call: MoDACall) -> Iterator[str]:
     if torch.are_deterministic_algorithms_enabled() and call.needs_grad:
         yield "adds dq up in no fixed order, and deterministic algorithms are on"
 

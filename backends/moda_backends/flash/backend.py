@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 import torch
 
-from moda_backends import split, vendor
+from moda_backends import compiling, split, vendor
 from moda_backends.flash import v2, v4, versions
 from moda_backends.protocol import MoDACall
 
 
-@torch.compiler.assume_constant_result
+@compiling.constant
 def version(device: torch.device) -> int | str:
     return versions.find(device)
 
@@ -25,7 +25,6 @@ def _objections(call: MoDACall) -> Iterator[str]:
     else:
         yield from _engine(call).objections(call)
     yield from vendor.objections(call)
-    yield from vendor.nondeterministic(call)
 
 
 BACKEND = split.backend(

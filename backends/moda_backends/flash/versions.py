@@ -12,6 +12,7 @@ import re
 
 import torch
 
+from moda_backends import vendor
 from moda_backends.gpu import describe
 
 INSTALL_4 = "pip install 'flash-attn-4>=4.0.0b10,<4.1'"
@@ -47,11 +48,9 @@ def _check_2() -> str | None:
 @functools.cache
 def find(device: torch.device) -> int | str:
     """Returns the major version to use on this device, or why there is none."""
-    if device.type != "cuda" or torch.version.hip:
-        return f"needs an NVIDIA GPU, got tensors on {device}"
+    if reason := vendor.unsuitable(device):
+        return reason
     capability = describe(device).capability
-    if capability < 80:
-        return f"needs compute capability 8.0 or later, got {capability / 10}"
     candidates = [(4, _check_4, INSTALL_4)] if capability // 10 in (9, 10) else []
     problems = []
     for major, check, install in [*candidates, (2, _check_2, INSTALL_2)]:

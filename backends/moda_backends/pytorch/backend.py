@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from moda_backends import ops
+from moda_backends import autocast, compiling, ops
 from moda_backends.gpu import describe
 from moda_backends.protocol import Backend, MoDACall, MoDAResult
 from moda_backends.pytorch import chunked
@@ -14,7 +14,7 @@ from moda_backends.pytorch.visibility import is_static
 _run_in_chunks = ops.define("torch", chunked.forward, chunked.backward)
 
 
-@torch.compiler.assume_constant_result
+@compiling.constant
 def _has_fused_sdpa(device: torch.device, dtype: torch.dtype) -> bool:
     """Without a fused kernel, SDPA holds all Tq x Tk logits at once."""
     half = dtype in (torch.float16, torch.bfloat16)
@@ -47,7 +47,7 @@ def _sdpa(call: MoDACall) -> Tensor:
     )
     causal = True if call.causal and q.shape[2] > 1 else False  # not a symbolic bool
     # Left to choose, SDPA may take cuDNN, whose gradients are not always finite.
-    with sdpa_kernel(SDPBackend.FLASH_ATTENTION), torch.autocast(q.device.type, enabled=False):
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION), autocast.off(q.device):
         out = F.scaled_dot_product_attention(
             q, k, v, is_causal=causal, scale=call.scale, enable_gqa=True
         )

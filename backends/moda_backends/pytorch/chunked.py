@@ -84,7 +84,7 @@ class _Problem:
         tensor[:, chunk.tokens, : self.call.current_depth] = slots
 
     def by_depth_chunk(self, rows: Tensor, chunk: _Chunk) -> Tensor:
-        return rows.unflatten(2, (-1, chunk.depth_chunk * self.group))
+        return torch.unflatten(rows, 2, (-1, chunk.depth_chunk * self.group))
 
     def chunks(self) -> Iterator[_Chunk]:
         call = self.call
@@ -140,7 +140,8 @@ class _Problem:
         q = q * (self.call.scale * LOG2_E)
         slots = 0 if depth_k is None else depth_k.shape[3]
         # A few keys too many leave room for the depth logits, which spares torch.cat's copy.
-        logits = self._logits.product(q, self.k[:, :, chunk.keys.start : chunk.keys.stop + slots].mT)
+        keys = self.k[:, :, chunk.keys.start : chunk.keys.stop + slots]
+        logits = self._logits.product(q, keys.mT)
         self._hide_keys(logits, chunk)
         if depth_k is not None:
             logits[..., -slots:] = self._depth_logits(q, depth_k, chunk)

@@ -29,6 +29,10 @@ def _group(call: MoDACall) -> int:
     return call.q.shape[2] // call.k.shape[2]
 
 
+def _inputs(call: MoDACall) -> tuple[Any, ...]:
+    return rows(call.q), rows(call.k), rows(call.v)
+
+
 def _geometry(call: MoDACall) -> tuple[Any, ...]:
     """The arguments that every sequence kernel ends with."""
     bounds = (call.cu_seqlens_q, call.cu_seqlens_k, call.kv_start, call.kv_end)
@@ -82,11 +86,12 @@ def forward(call: MoDACall, tiles: Tiles | None = None) -> tuple[Tensor, Tensor]
 
     out, lse = empty_results(call)
     partial_out, partial_lse = _partials(out, parts), _partials(lse, parts)
-    args = (rows(call.q), rows(call.k), rows(call.v), rows(partial_out), partial_lse, batch, parts)
+    args = (*_inputs(call), rows(partial_out), partial_lse, batch, parts)
     launch(kernels.forward, programs * parts, tiles, call, *args, *_geometry(call), HEADS=heads)
     if parts > 1:
-        args = (rows(partial_out), partial_lse, rows(out), lse, batch, parts, tokens)
-        kernels.combine[(lse.numel(),)](*args, q_heads, out.shape[3], MAX_PARTS)
+        tensors = (rows(partial_out), partial_lse, rows(out), lse)
+        sizes = (batch, parts, tokens, q_heads, out.shape[3], MAX_PARTS)
+        kernels.combine[(lse.numel(),)](*tensors, *sizes)
     return out, lse
 
 
@@ -96,11 +101,10 @@ def backward_queries(
     tiles = tiles or _tiles("backward_queries", call)
     heads = heads_per_tile(_group(call), tiles.rows)
     out, lse, dout, dlse = upstream
-    args = (rows(call.q), rows(call.k), rows(call.v), rows(out), lse, rows(dout), dense(dlse))
     programs = _query_programs(call, tiles, heads)
-    args += (rows(dq), terms, *_geometry(call))
+    args = (*_inputs(call), rows(out), lse, rows(dout), dense(dlse), rows(dq), terms)
     shape = {"HEADS": heads, "TERM_HEADS": _term_heads(call)}
-    launch(kernels.backward_queries, programs, tiles, call, *args, **shape)
+    launch(kernels.backward_queries, programs, tiles, call, *args, *_geometry(call), **shape)
 
 
 def backward_keys(
@@ -117,10 +121,9 @@ def backward_keys(
     parts = max(1, min(parts, call.q.nbytes // (2 * (dk.numel() + dv.numel()))))
 
     partial_dk, partial_dv = _partials(dk, parts), _partials(dv, parts)
-    args = (rows(call.q), rows(call.k), rows(call.v), rows(dout), terms)
-    args += (rows(partial_dk), rows(partial_dv), batch, parts, *_geometry(call))
+    args = (*_inputs(call), rows(dout), terms, rows(partial_dk), rows(partial_dv), batch, parts)
     shape = {"HEADS": _term_heads(call), "HEAD_TILES": group // _term_heads(call)}
-    launch(kernels.backward_keys, programs * parts, tiles, call, *args, **shape)
+    launch(kernels.backward_keys, programs * parts, tiles, call, *args, *_geometry(call), **shape)
     if parts > 1:
         dk.copy_(partial_dk.unflatten(0, (parts, batch)).sum(0))
         dv.copy_(partial_dv.unflatten(0, (parts, batch)).sum(0))

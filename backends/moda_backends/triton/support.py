@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import torch
 
+from moda_backends import compiling
 from moda_backends.gpu import describe
 from moda_backends.protocol import MoDACall
 
@@ -34,7 +35,7 @@ def _device_objection(device: torch.device, bfloat16: bool) -> str | None:
     return None
 
 
-@torch.compiler.assume_constant_result
+@compiling.constant
 def device_objection(device: torch.device, bfloat16: bool) -> str | None:
     return _device_objection(device, bfloat16)
 

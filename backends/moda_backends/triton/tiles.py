@@ -86,7 +86,7 @@ def depth_tiles(kernel: DepthKernel, itemsize: int, head_size: int, rows: int) -
     rows = max(MIN_TILE, min(power_of_two(rows), 64 * 64 // width))
     keys = 32 if kernel == "forward" and width == 64 else MIN_TILE
     warps = min(4, rows * width // (16 * (128 if kernel == "forward" else 64)))
-    return Tiles(rows, keys, max(1, warps), 2 if width <= 256 else 1)
+    return Tiles(rows, keys, max(1, warps), 2 if itemsize == 2 else 1)
 
 
 def heads_per_tile(group: int, rows: int) -> int:

@@ -54,7 +54,8 @@ def _terms_index(
     HEADS: tl.constexpr,
 ) -> tl.tensor:
     """Rows' (lse, delta) pairs lie as [B, H / HEADS, T, HEADS, 2]: a tile's are one block."""
-    return (lse_index(batch, token, head // HEADS, tokens, heads // HEADS) * HEADS + head % HEADS) * 2
+    run = lse_index(batch, token, head // HEADS, tokens, heads // HEADS)
+    return (run * HEADS + head % HEADS) * 2
 
 
 @triton.jit(do_not_specialize=_SIZES)

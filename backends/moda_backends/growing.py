@@ -1,0 +1,46 @@
+"""Lets a program write later slots of a depth buffer between a call's forward and its backward.
+
+Autograd refuses any write to a saved tensor, though only the live slots matter. So a buffer with
+spare slots is saved out of its sight, and if it was written to, the backward first checks that the
+forward still gives the same bits. Changed live slots are an error, never a wrong gradient.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moda_backends.protocol import MoDACall
+
+_CHANGED = (
+    "moda_dispatch: the first current_depth slots of depth_k or depth_v were overwritten between "
+    "the forward and the backward. Use a fresh depth buffer for each forward pass."
+)
+_SAME_SIZE_INTEGER = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+Versions = list[tuple[Tensor, int]]
+
+
+def unwatch(call: MoDACall) -> tuple[MoDACall, Versions]:
+    """Returns the call to save for the backward, and the versions that autograd will not check."""
+    keys, values = call.depth_k, call.depth_v
+    # A compiler's tracing tensors are subclasses, and its graphs have no in-place writes.
+    if (
+        type(keys) is not Tensor
+        or type(values) is not Tensor
+        or call.current_depth == keys.shape[2]
+    ):
+        return call, []
+    versions = [(x.detach(), x._version) for x in (keys, values)]
+    return call._replace(depth_k=keys.data, depth_v=values.data), versions
+
+
+def verify(
+    versions: Versions, call: MoDACall, out: Tensor, lse: Tensor, forward: Callable[..., Any]
+) -> None:
+    if call.current_depth and any(x._version != version for x, version in versions):
+        for before, now in zip((out, lse), forward(*call), strict=True):
+            bits = _SAME_SIZE_INTEGER[before.itemsize]
+            torch._assert_async((before.view(bits) == now.view(bits)).all(), _CHANGED)

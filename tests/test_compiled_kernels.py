@@ -1,0 +1,47 @@
+"""The kernels compile, and fit, on GPUs that are not here."""
+
+import collections
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+pytestmark = pytest.mark.kernels
+SHARED_MEMORY = {"sm80": 166_912, "sm86": 101_376, "sm90": 232_448, "sm100": 232_448}
+KERNELS = {
+    "sequence.forward",
+    "sequence.backward_queries",
+    "sequence.backward_keys",
+    "depth.forward",
+    "depth.backward",
+}
+
+
+def compile_for(target, job):
+    """In a process of its own, since one process cannot both interpret and compile."""
+    environment = {name: x for name, x in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", "tests.offline", target, job]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    kernels = [json.loads(line) for line in done.stdout.splitlines()]
+    assert KERNELS <= {kernel["name"] for kernel in kernels}
+    return kernels
+
+
+@pytest.mark.parametrize("target", SHARED_MEMORY)
+@pytest.mark.parametrize("job", ["half_tiles", "float32_tiles"])
+def test_every_tile_fits_in_shared_memory(target, job):
+    assert [x for x in compile_for(target, job) if x["shared"] > SHARED_MEMORY[target]] == []
+
+
+@pytest.mark.parametrize("target", ["sm80", "sm90", "sm100"])
+def test_every_option_compiles(target):
+    assert max(x["shared"] for x in compile_for(target, "every_option")) <= SHARED_MEMORY[target]
+
+
+def test_changing_sizes_compile_a_bounded_number_of_kernels():
+    counts = collections.Counter(x["name"] for x in compile_for("sm90", "changing_sizes"))
+    # The second is for a result that is split into parts.
+    assert max(counts.values()) <= 2

@@ -1,0 +1,195 @@
+"""The split around engines that are not ours: the merge, their objections and their discovery."""
+
+import functools
+import importlib.metadata
+import inspect
+import re
+import sys
+import types
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from moda_backends import cudnn, split, vendor
+from moda_backends.flash import versions
+from moda_backends.gpu import Gpu
+from moda_dispatch import moda
+from tests.harness import ON_GPU, Case, check, needs_gpu, objections
+
+aten = torch.ops.aten
+
+
+def heads_first(*tensors):
+    return [x.float().transpose(1, 2) for x in tensors]
+
+
+def cpu_forward(call):
+    out, lse = aten._scaled_dot_product_flash_attention_for_cpu(
+        *heads_first(call.q, call.k, call.v), 0.0, call.causal, scale=call.scale
+    )
+    return out.transpose(1, 2).to(call.q.dtype), lse
+
+
+def cpu_backward(call, upstream):
+    tensors = heads_first(upstream.dout, call.q, call.k, call.v, upstream.out)
+    grads = aten._scaled_dot_product_flash_attention_for_cpu_backward(
+        *tensors, upstream.lse, 0.0, call.causal, scale=call.scale
+    )
+    return [x.transpose(1, 2).to(call.q.dtype) for x in grads]
+
+
+@functools.cache
+def cpu_flash_backend():
+    return split.backend("cpu_flash", split.Engine(cpu_forward, cpu_backward, lambda call: ()))
+
+
+@pytest.mark.kernels
+@pytest.mark.skipif(ON_GPU, reason="the real engines run instead")
+@pytest.mark.parametrize(
+    "change",
+    [{}, {"causal": False, "tk": 50}, {"bias": True, "depth_chunk": 4}, {"dtype": torch.float32}],
+    ids=str,
+)
+def test_the_merge_around_an_unmodified_flash_attention(change, monkeypatch):
+    monkeypatch.setitem(moda.REGISTRY.backends, "cpu_flash", cpu_flash_backend())
+    assert objections("cpu_flash", Case(**change).arguments()) == []
+    check("cpu_flash", Case(**change))
+
+
+LIMITS = {
+    "float32": (Case(dtype=torch.float32), "cudnn flash2 flash4"),
+    "ordinary": (Case(), ""),
+    "strides": (Case(layout="misaligned"), ""),
+    "odd head size": (Case(dim=20), "cudnn flash2 flash4"),
+    "wide heads": (Case(dim=256), "cudnn flash4"),
+    "Dv differs": (Case(v_dim=128), "flash2"),
+    "key ranges": (Case(kv_end=(3, 4)), "cudnn flash2 flash4"),
+    "window": (Case(window=4), "cudnn"),
+    "packed": (Case(cu_q=(0, 33)), "cudnn flash2"),
+    "packed, other keys": (Case(cu_q=(0, 33), cu_k=(0, 20)), "cudnn flash2 flash4"),
+    "gradient of lse": (Case(lse=True), "cudnn flash2"),
+    "causal, more keys": (Case(tk=40), "cudnn"),
+    "causal, fewer keys": (Case(tk=20), "cudnn flash2"),
+    "one query": (Case(tq=1, tk=9), "cudnn"),
+    "non-causal, 192 keys": (Case(tq=192, causal=False), "cudnn"),
+    "non-causal, 197 keys": (Case(tq=197, causal=False), ""),
+}
+
+
+@pytest.mark.parametrize(("case", "expected"), LIMITS.values(), ids=LIMITS)
+def test_who_objects(case, expected, monkeypatch):
+    monkeypatch.setattr(cudnn, "_probe", lambda device: None)
+    args, objectors = case.arguments(), []
+    for name, version in (("cudnn", None), ("flash2", 2), ("flash4", 4)):
+        monkeypatch.setattr(versions, "find", lambda device, version=version: version)
+        objectors += [name] * bool(objections(name.rstrip("24"), args))
+    assert " ".join(objectors) == expected
+
+
+@needs_gpu
+def test_cudnn_runs_on_this_gpu():
+    assert objections("cudnn", Case().arguments()) == []
+
+
+@needs_gpu
+def test_cudnn_shares_no_plan_with_the_programs_own_sdpa():
+    args = Case(tq=136, heads=2, slots=None).arguments()
+    inputs = [args[name].transpose(1, 2) for name in "qkv"]
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        out = F.scaled_dot_product_attention(*inputs, is_causal=True)
+    out.backward(torch.randn(out.shape, device="cuda").to(out.dtype))  # not in out's layout
+    check("cudnn", args)
+
+
+def stand_in_for_flash_attn_2():
+    """flash-attn 2.8's private signatures, over the copy of its kernels inside PyTorch."""
+
+    def forward(
+        q, k, v, dropout_p, softmax_scale, causal, window_size_left, window_size_right, softcap,
+        alibi_slopes, return_softmax,
+    ):  # fmt: skip
+        return aten._flash_attention_forward(
+            q, k, v, None, None, q.shape[1], k.shape[1], dropout_p, causal, return_softmax,
+            scale=softmax_scale, window_size_left=window_size_left,
+            window_size_right=window_size_right,
+        )[:4]  # fmt: skip
+
+    def backward(
+        dout, q, k, v, out, softmax_lse, dq, dk, dv, dropout_p, softmax_scale, causal,
+        window_size_left, window_size_right, softcap, alibi_slopes, deterministic, rng_state=None,
+    ):  # fmt: skip
+        seed = torch.zeros(2, dtype=torch.uint64, device=q.device)
+        grads = aten._flash_attention_backward(
+            dout, q, k, v, out, softmax_lse, None, None, q.shape[1], k.shape[1], dropout_p, causal,
+            seed, seed, scale=softmax_scale, window_size_left=window_size_left,
+            window_size_right=window_size_right,
+        )  # fmt: skip
+        for target, grad in zip((dq, dk, dv), grads, strict=True):
+            target.copy_(grad)
+
+    return types.SimpleNamespace(_flash_attn_forward=forward, _flash_attn_backward=backward)
+
+
+@needs_gpu
+@pytest.mark.parametrize(
+    "change",
+    [{}, {"tk": 200}, {"tq": 1, "tk": 300}, {"window": 5}, {"window": 5, "causal": False}],
+    ids=str,
+)
+def test_flash_attn_2_engine(change, monkeypatch):
+    monkeypatch.setitem(sys.modules, "flash_attn", sys.modules.get("flash_attn", pytest))
+    monkeypatch.setitem(sys.modules, "flash_attn.flash_attn_interface", stand_in_for_flash_attn_2())
+    monkeypatch.setattr(versions, "find", lambda device: 2)
+    assert objections("flash", Case(**change).arguments()) == []
+    check("flash", Case(**change))
+
+
+def interface_4(*forward_keywords):
+    def function(*names):
+        parameters = [inspect.Parameter(x, inspect.Parameter.KEYWORD_ONLY) for x in names]
+        return mock.Mock(__signature__=inspect.Signature(parameters))
+
+    shared = ("softmax_scale", "causal", "window_size_left", "window_size_right", "cu_seqlens_q")
+    return types.SimpleNamespace(
+        _flash_attn_fwd=function(*shared, *forward_keywords),
+        _flash_attn_bwd=function(*shared, "dlse"),
+    )
+
+
+GOOD_4 = interface_4("return_lse")
+
+
+@pytest.mark.parametrize(
+    ("capability", "installed", "module_4", "expected"),
+    [
+        (90, {"flash-attn-4": "4.0.0b10"}, GOOD_4, 4),
+        (100, {"flash-attn-4": "4.0.0b43", "flash-attn": "2.8.3"}, GOOD_4, 4),
+        (90, {"flash-attn-4": "4.0.1"}, GOOD_4, 4),
+        (80, {"flash-attn-4": "4.0.0b43", "flash-attn": "2.7.4.post1"}, GOOD_4, 2),
+        (90, {"flash-attn-4": "4.0.0b43", "flash-attn": "2.8.3"}, None, 2),
+        (90, {}, None, "4 is not installed: pip install .*2 is not installed: pip install"),
+        (80, {"flash-attn-4": "4.0.0b43"}, GOOD_4, "^flash-attn 2 is not installed: pip install"),
+        (90, {"flash-attn-4": "4.0.0b9"}, GOOD_4, "4.0.0b9 is a version we do not know: pip"),
+        (90, {"flash-attn-4": "5.0.0"}, GOOD_4, "5.0.0 is a version we do not know: pip"),
+        (90, {"flash-attn-4": "4.0.0b99"}, interface_4(), "_flash_attn_fwd that we do not know"),
+        (90, {"flash-attn-4": "4.0.0b43"}, None, "4 cannot be imported .*: pip install"),
+        (80, {"flash-attn": "2.6.3"}, None, "2.6.3 is a version we do not know: pip"),
+        (75, {"flash-attn": "2.8.3"}, None, "compute capability 8.0 or later, got 7.5"),
+    ],
+)
+def test_finding_flash_attn(capability, installed, module_4, expected, monkeypatch):
+    def version(name):
+        if name not in installed:
+            raise importlib.metadata.PackageNotFoundError(name)
+        return installed[name]
+
+    monkeypatch.setattr(importlib.metadata, "version", version)
+    for module in (vendor, versions):
+        monkeypatch.setattr(module, "describe", lambda device: Gpu(capability, 0, 0))
+    monkeypatch.setitem(sys.modules, "flash_attn.cute.interface", module_4)
+    monkeypatch.setitem(sys.modules, "flash_attn.flash_attn_interface", types.SimpleNamespace())
+    found = versions.find.__wrapped__(torch.device("cuda", 0))
+    assert found == expected if isinstance(expected, int) else re.search(expected, found)
