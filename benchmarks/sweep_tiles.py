@@ -59,8 +59,7 @@ def candidates(kernel: str, dim: int) -> Iterator[Tiles]:
 
 
 @functools.lru_cache(maxsize=1)
-def _runner(kernel: str, dim: int) -> Callable[[Tiles | None], list[Tensor]]:
-    shape = BY_HEAD_SIZE[dim]
+def _runner(kernel: str, shape: Shape) -> Callable[[Tiles | None], list[Tensor]]:
     if kernel == "decode":
         decode = validated(random_inputs(shape._replace(batch=1, tokens=1), DECODE_KEYS)[0])
         return lambda tiles: list(sequence.forward(decode, tiles))
@@ -93,7 +92,8 @@ def _runner(kernel: str, dim: int) -> Callable[[Tiles | None], list[Tensor]]:
 def _compiles(job: tuple[str, int, Tiles]) -> bool:
     kernel, dim, tiles = job
     try:
-        _runner(kernel, dim)(tiles)
+        # The same kernel serves any number of slots, and two leave room for every process.
+        _runner(kernel, BY_HEAD_SIZE[dim]._replace(slots=2))(tiles)
     except TritonError:  # too large for this GPU
         return False
     return True
@@ -115,7 +115,7 @@ def main() -> None:
     report = {}
     args.out.mkdir(parents=True, exist_ok=True)
     for kernel, dim in pairs:
-        run = _runner(kernel, dim)
+        run = _runner(kernel, BY_HEAD_SIZE[dim])
         expected, steps = [x.clone() for x in run(None)], {}
         for tiles in [None, *(job[2] for job in jobs if job[:2] == (kernel, dim))]:
             name = "current" if tiles is None else str(tuple(tiles))

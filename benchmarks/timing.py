@@ -1,6 +1,7 @@
 """Times several contenders side by side."""
 
 import functools
+import random
 import statistics
 import sys
 import time
@@ -44,15 +45,17 @@ def _host_samples(step: Step, count: int) -> list[float]:
 def median_ms(
     steps: Mapping[str, Step], rounds: int = 5, round_ms: float = 30, on_host: bool = False
 ) -> dict[str, float]:
-    """The contenders take turns, so that a card that warms up or throttles treats them alike."""
+    """The contenders take turns in shuffled order, so that a throttling card treats them alike."""
     sample = _host_samples if on_host else _gpu_samples
     samples: dict[str, list[float]] = {name: [] for name in steps}
     counts = {}
     for name, step in steps.items():
         counts[name] = max(1, min(200, int(round_ms / sample(step, 2)[1])))
+    order, shuffle = list(steps), random.Random(0).shuffle
     for _ in range(rounds):
-        for name, step in steps.items():
-            samples[name] += sample(step, counts[name])
+        shuffle(order)
+        for name in order:
+            samples[name] += sample(steps[name], counts[name])
     return {name: statistics.median(times) for name, times in samples.items()}
 
 

@@ -26,7 +26,9 @@ def _one_shape(shape: Shape) -> dict[str, Any]:
     return {
         "auto chose": explain(moda_attention, *inputs, causal=causal).chosen,
         "forward ms": median_ms({name: each.forward for name, each in field.items()}, rounds=3),
-        "forward+backward ms": median_ms({name: each.train for name, each in field.items()}),
+        "forward+backward ms": median_ms(
+            {name: each.train for name, each in field.items()}, rounds=7
+        ),
     }
 
 

@@ -193,14 +193,14 @@ def test_depth_over_2_31_elements(backend):
 def test_batches_beyond_cuda_grid_limits(backend, batch, slots):
     if backend == "triton" and not ON_GPU:
         pytest.skip("too many programs to interpret")
-    check(backend, Case(batch=batch, tq=2, dim=16, slots=slots))
+    check(backend, Case(batch=batch, tq=2, dim=32 if backend == "flash" else 16, slots=slots))
 
 
 @needs_gpu
 @pytest.mark.parametrize("backend", ["triton", "flash"])
 @pytest.mark.parametrize("count", [16384, 70000])
 def test_packed_sequences_beyond_cuda_grid_limits(backend, count):
-    args = Case(batch=count, tq=2, dim=16).arguments()
+    args = Case(batch=count, tq=2, dim=32 if backend == "flash" else 16).arguments()
     offsets = torch.arange(0, 2 * count + 1, 2, device=DEVICE)
     flat = {name: args[name].flatten(0, 1) for name in INPUTS[:5]} | {"cu_seqlens_q": offsets}
     skip_if_it_objects(backend, flat)

@@ -64,8 +64,9 @@ LIMITS = {
     "ordinary": (Case(), ""),
     "strides": (Case(layout="misaligned"), ""),
     "odd head size": (Case(dim=20), "cudnn flash2 flash4"),
-    "wide heads": (Case(dim=256), "cudnn flash4"),
-    "Dv differs": (Case(v_dim=128), "flash2"),
+    "head size 72": (Case(dim=72), "flash4"),
+    "head size 264": (Case(dim=264), "cudnn flash2 flash4"),
+    "Dv differs": (Case(v_dim=128), "flash2 flash4"),
     "key ranges": (Case(kv_end=(3, 4)), "cudnn flash2 flash4"),
     "window": (Case(window=4), "cudnn"),
     "packed": (Case(cu_q=(0, 33)), "cudnn flash2"),
@@ -92,6 +93,20 @@ def test_who_objects(case, expected, monkeypatch):
 @needs_gpu
 def test_cudnn_runs_on_this_gpu():
     assert objections("cudnn", Case().arguments()) == []
+
+
+@needs_gpu
+@pytest.mark.parametrize("backend", ["cudnn", "flash"])
+@pytest.mark.parametrize("dim", range(8, 257, 8))
+def test_every_head_size_that_an_engine_accepts(backend, dim):
+    check(backend, Case(batch=1, tq=200, dim=dim, slots=None))
+
+
+@needs_gpu
+@pytest.mark.parametrize(("dim", "v_dim"), [(8, 256), (256, 8), (128, 256), (256, 64), (136, 72)])
+@pytest.mark.parametrize("causal", [True, False])
+def test_cudnn_with_unequal_head_sizes(dim, v_dim, causal):
+    check("cudnn", Case(batch=1, tq=200, dim=dim, v_dim=v_dim, slots=None, causal=causal))
 
 
 @needs_gpu

@@ -7,6 +7,8 @@ from dataclasses import replace
 
 import pytest
 import torch
+from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 from moda_dispatch import moda_attention
@@ -121,6 +123,20 @@ def test_a_second_derivative_is_refused():
     (dq,) = torch.autograd.grad(out.sum(), args["q"], create_graph=True)
     with pytest.raises(RuntimeError, match="no autograd formula"):
         dq.sum().backward()
+
+
+def test_forward_mode_is_refused():
+    args = Case(tq=3).arguments()
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
+        dual = forward_ad.make_dual(args["q"].detach(), args["q"].detach())
+        moda_attention(**args | {"q": dual}, backend="torch")
+
+
+@pytest.mark.parametrize("backend", OWN_BACKENDS)
+def test_tracers_see_one_operator(backend):
+    q, k, v, depth_k, depth_v = (Case(tq=3).arguments()[name].detach() for name in INPUTS[:5])
+    graph = make_fx(lambda q: moda_attention(q, k, v, depth_k, depth_v, backend=backend))(q)
+    assert f"moda_dispatch.{backend}_forward" in graph.code
 
 
 def four_layers(attend, x, wrap):

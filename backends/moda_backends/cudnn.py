@@ -12,7 +12,6 @@ from moda_backends.ops import Upstream
 from moda_backends.protocol import MoDACall
 
 OLDEST_CUDNN = 91900
-MAX_HEAD_SIZE = 128
 # PyTorch 2.11 keys its cached backward plans on the dropout's bytes but not on dout's strides.
 # A negative zero keeps our plans apart from those of the program's own SDPA calls.
 _NO_DROPOUT = -0.0
@@ -79,8 +78,9 @@ def _objections(call: MoDACall) -> Iterator[str]:
     yield from vendor.objections(call)
     _, tokens, _, dim = call.q.shape
     _, keys, _, v_dim = call.v.shape
-    if dim % 8 or v_dim % 8 or dim > MAX_HEAD_SIZE or v_dim > MAX_HEAD_SIZE:
-        yield f"needs head sizes that are multiples of 8, up to {MAX_HEAD_SIZE}"
+    widest = 256 if vendor.is_hopper(call.q.device) else 128
+    if dim % 8 or v_dim % 8 or dim > widest or v_dim > widest:
+        yield f"needs head sizes that are multiples of 8, up to {widest}"
     if call.cu_seqlens_q is not None:
         yield "cannot run packed sequences"
     if call.window is not None:

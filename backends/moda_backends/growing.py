@@ -27,11 +27,9 @@ def unwatch(call: MoDACall) -> tuple[MoDACall, Versions]:
     """Returns the call to save for the backward, and the versions that autograd will not check."""
     keys, values = call.depth_k, call.depth_v
     # A compiler's tracing tensors are subclasses, and its graphs have no in-place writes.
-    if (
-        type(keys) is not Tensor
-        or type(values) is not Tensor
-        or call.current_depth == keys.shape[2]
-    ):
+    if type(keys) is not Tensor or type(values) is not Tensor:
+        return call, []
+    if call.current_depth == keys.shape[2] or keys.is_inference() or values.is_inference():
         return call, []
     versions = [(x.detach(), x._version) for x in (keys, values)]
     return call._replace(depth_k=keys.data, depth_v=values.data), versions

@@ -16,7 +16,13 @@ _CALL_SCHEMA = (
     "SymInt current_depth, float scale, bool causal, SymInt? window, SymInt depth_chunk, "
     "bool return_lse"
 )
+_FORWARD_SCHEMA = f"({_CALL_SCHEMA}) -> (Tensor, Tensor)"
+_BACKWARD_SCHEMA = (
+    f"(Tensor out, Tensor lse, Tensor dout, Tensor? dlse, bool want_slots, {_CALL_SCHEMA}) "
+    "-> Tensor[]"
+)
 _CALL_TENSORS = _CALL_SCHEMA.count("Tensor")
+_PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter, int, float, bool, type(None)})
 
 
 class Upstream(NamedTuple):
@@ -72,6 +78,31 @@ def _on_device(device: torch.device) -> contextlib.AbstractContextManager[Any]:
     return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
 
 
+def _is_eager(args: tuple[Any, ...]) -> bool:
+    """Whether no compiler, tracer or tensor subclass needs to see the call as one operator.
+
+    Then it skips `torch.library`'s wrappers, which cost the host more than the launches do.
+    """
+    if torch.compiler.is_compiling() or args[0].is_meta:
+        return False
+    return not torch._C._len_torch_dispatch_stack() and _PLAIN_TYPES.issuperset(map(type, args))
+
+
+def _gradients(backward: Backward, args: tuple[Any, ...]) -> list[Tensor]:
+    out, lse, dout, dlse, want_slots, *fields = args
+    call = MoDACall(*fields)
+    depth = _depth_grads(call, want_slots)
+    sequence = backward(call, Upstream(out, lse, dout, dlse), depth)
+    return [grad for grad in (*sequence, *depth) if grad is not None]
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    call, ctx.versions = growing.unwatch(MoDACall(*inputs))
+    ctx.save_for_backward(*output, *call[:_CALL_TENSORS])
+    ctx.options = inputs[_CALL_TENSORS:]
+    ctx.set_materialize_grads(False)
+
+
 def define(name: str, forward: Forward, backward: Backward) -> Callable[[MoDACall], MoDAResult]:
     """Registers `moda_dispatch::{name}_forward` and `_backward`; returns a backend's `run`."""
 
@@ -83,48 +114,38 @@ def define(name: str, forward: Forward, backward: Backward) -> Callable[[MoDACal
     def run_backward(*args: Any) -> list[Tensor]:
         device = args[0].device
         with _on_device(device), autocast.off(device):
-            return gradients(backward, args)
-
-    def gradients(compute: Backward, args: tuple[Any, ...]) -> list[Tensor]:
-        out, lse, dout, dlse, want_slots, *fields = args
-        call = MoDACall(*fields)
-        depth = _depth_grads(call, want_slots)
-        sequence = compute(call, Upstream(out, lse, dout, dlse), depth)
-        return [grad for grad in (*sequence, *depth) if grad is not None]
-
-    forward_op = torch.library.custom_op(
-        f"moda_dispatch::{name}_forward",
-        run_forward,
-        mutates_args=(),
-        schema=f"({_CALL_SCHEMA}) -> (Tensor, Tensor)",
-    )
-    backward_op = torch.library.custom_op(
-        f"moda_dispatch::{name}_backward",
-        run_backward,
-        mutates_args=(),
-        schema="(Tensor out, Tensor lse, Tensor dout, Tensor? dlse, bool want_slots, "
-        f"{_CALL_SCHEMA}) -> Tensor[]",
-    )
-    forward_op.register_fake(lambda *fields: empty_results(MoDACall(*fields)))
-    backward_op.register_fake(lambda *args: gradients(lambda call, *_: empty_grads(call), args))
-
-    def save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-        call, ctx.versions = growing.unwatch(MoDACall(*inputs))
-        ctx.save_for_backward(*output, *call[:_CALL_TENSORS])
-        ctx.options = inputs[_CALL_TENSORS:]
-        ctx.set_materialize_grads(False)
+            return _gradients(backward, args)
 
     def differentiate(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Any, ...]:
         out, lse, *tensors = ctx.saved_tensors
         call = MoDACall(*tensors, *ctx.options)
         growing.verify(ctx.versions, call, out, lse, forward_op)
-        want_slots = any(ctx.needs_input_grad[3:5])
-        if dout is None:
-            dout = torch.zeros_like(out)
-        dq, dk, dv, *depth = backward_op(out, lse, dout, dlse, want_slots, *call)
+        dout = torch.zeros_like(out) if dout is None else dout
+        args = (out, lse, dout, dlse, any(ctx.needs_input_grad[3:5]), *call)
+        # Under create_graph, the operator is what refuses a second derivative.
+        direct = _is_eager(args) and not torch.is_grad_enabled()
+        dq, dk, dv, *depth = run_backward(*args) if direct else backward_op(*args)
         dbias = None if call.depth_bias is None else depth.pop()
         grads = (dq, dk, dv, *(depth or (None, None)), dbias)
         return grads + (None,) * (len(call) - len(grads))
 
-    forward_op.register_autograd(differentiate, setup_context=save)
-    return lambda call: forward_op(*call)
+    forward_op = torch.library.custom_op(
+        f"moda_dispatch::{name}_forward", run_forward, mutates_args=(), schema=_FORWARD_SCHEMA
+    )
+    backward_op = torch.library.custom_op(
+        f"moda_dispatch::{name}_backward", run_backward, mutates_args=(), schema=_BACKWARD_SCHEMA
+    )
+    forward_op.register_fake(lambda *fields: empty_results(MoDACall(*fields)))
+    backward_op.register_fake(lambda *args: _gradients(lambda call, *_: empty_grads(call), args))
+    forward_op.register_autograd(differentiate, setup_context=_save)
+
+    class MoDA(torch.autograd.Function):
+        backward = staticmethod(differentiate)
+
+        @staticmethod
+        def forward(ctx: Any, *fields: Any) -> tuple[Tensor, Tensor]:
+            results = run_forward(*fields)
+            _save(ctx, fields, results)
+            return results
+
+    return lambda call: MoDA.apply(*call) if _is_eager(call) else forward_op(*call)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from moda_backends import compiling
 from moda_backends.gpu import describe
 from moda_backends.protocol import MoDACall
 
@@ -18,6 +19,11 @@ def unsuitable(device: torch.device) -> str | None:
     if (capability := describe(device).capability) < 80:
         return f"needs compute capability 8.0 or later, got {capability / 10}"
     return None
+
+
+@compiling.constant
+def is_hopper(device: torch.device) -> bool:
+    return describe(device).capability == 90
 
 
 def objections(call: MoDACall) -> Iterator[str]:

@@ -11,7 +11,8 @@ from moda_backends.ops import Upstream
 from moda_backends.protocol import MoDACall
 from moda_backends.triton import support
 
-MAX_HEAD_SIZE = 128
+# Its backward fails to compile for most others.
+HEAD_SIZES = (32, 64, 96, 128)
 _LARGEST_TILE = 512  # tokens, on any GPU
 
 
@@ -72,8 +73,8 @@ def _backward(call: MoDACall, upstream: Upstream) -> tuple[Tensor, Tensor, Tenso
 
 def _objections(call: MoDACall) -> Iterator[str]:
     dim, v_dim = call.q.shape[3], call.v.shape[3]
-    if dim % 8 or v_dim % 8 or dim > MAX_HEAD_SIZE or v_dim > MAX_HEAD_SIZE:
-        yield f"needs head sizes that are multiples of 8, up to {MAX_HEAD_SIZE}"
+    if dim != v_dim or not (dim in HEAD_SIZES or (dim == 256 and vendor.is_hopper(call.q.device))):
+        yield "flash-attn 4 needs D = Dv = 32, 64, 96 or 128, or 256 on Hopper"
     if call.cu_seqlens_q is not None:
         if call.cu_seqlens_k is not call.cu_seqlens_q or call.cu_seqlens_q.shape[0] == 1:
             yield "needs at least one packed sequence, and the same offsets for q and k"
