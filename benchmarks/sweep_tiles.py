@@ -38,8 +38,9 @@ DECODE_KEYS = 32768
 
 def candidates(kernel: str, dim: int) -> Iterator[Tiles]:
     if kernel.startswith("depth"):
-        for keys, warps, stages in itertools.product((16, 32, 64), (1, 2, 4), (1, 2, 3)):
-            yield Tiles(16, keys, warps, stages)
+        heights = (BY_HEAD_SIZE[dim].group, 16) if kernel == "depth_forward" else (16,)
+        for rows, keys, warps, stages in itertools.product(heights, (16, 32), (1, 2), (2, 3, 4)):
+            yield Tiles(rows, keys, warps, stages)
     elif kernel == "decode":
         for keys, warps, stages in itertools.product((32, 64, 128), (2, 4), (2, 3, 4)):
             yield Tiles(16, keys, warps, stages)

@@ -1,5 +1,6 @@
 """Forward and backward over the named shapes."""
 
+import itertools
 import statistics
 from collections.abc import Sequence
 from typing import Any
@@ -59,13 +60,14 @@ def without_depth() -> dict[str, Any]:
 
 
 def crossover() -> dict[str, Any]:
-    """Every backend on short sequences, where `auto` turns from our kernels to the vendors'."""
+    """32,768 tokens in ever longer sequences, to find where the vendors overtake our kernels."""
     report = {}
-    for batch, tokens in ((1, 256), (1, 1024), (1, 2048), (8, 512), (8, 1024), (64, 256)):
-        inputs, dout = random_inputs(SHAPES["llm-d128"]._replace(batch=batch, tokens=tokens))
+    for name, tokens in itertools.product(("paper-4k", "llm-d128"), (256, 512, 1024, 2048, 4096)):
+        shape = SHAPES[name]._replace(batch=32768 // tokens, tokens=tokens, slots=8)
+        inputs, dout = random_inputs(shape)
         field = {x: contenders.ours(x, inputs, dout) for x in contenders.usable_backends(inputs)}
         contenders.check(field, inputs, dout)
-        report[f"B={batch}, T={tokens}"] = {
+        report[f"D={shape.dim}, T={tokens}"] = {
             "auto chose": explain(moda_attention, *inputs).chosen,
             **median_ms({name: each.train for name, each in field.items()}, rounds=3),
         }

@@ -12,18 +12,18 @@ from moda_backends.triton.backend import BACKEND as TRITON
 from moda_dispatch import checks
 from moda_dispatch.dispatch import Registry
 
-FEW_QUERIES = 16
-SMALL_WORK = 2**33  # multiply-adds in q @ k
+# Below this many queries or visible keys in a sequence, the vendors' extra passes cost more than
+# their faster inner loops save, and only our kernels split a few queries' keys across the GPU.
+SHORT = 1024
 
 
 def _ranking(call: MoDACall) -> tuple[str, ...]:
-    """Fastest first. docs/backends.md has the measurements behind each line."""
-    q = call.q
-    if not q.is_cuda:
+    """Fastest first. docs/performance.md has the measurements."""
+    if not call.q.is_cuda:
         return ()
-    _, tokens, _, _ = q.shape
-    keys = call.k.shape[1]
-    if tokens <= FEW_QUERIES or q.numel() * keys < SMALL_WORK:
+    short = SHORT if call.cu_seqlens_q is None else SHORT * (call.cu_seqlens_q.shape[0] - 1)
+    narrow = call.window is not None and call.window < SHORT
+    if narrow or call.q.shape[1] < short or call.k.shape[1] < short:
         return ("triton", "flash", "cudnn")
     return ("flash", "cudnn", "triton")
 

@@ -75,7 +75,9 @@ def _depth_grads(call: MoDACall, want_slots: bool) -> DepthGrads:
 
 def _on_device(device: torch.device) -> contextlib.AbstractContextManager[Any]:
     """Kernels launch on the current GPU, which need not be the inputs'."""
-    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+    if device.type == "cuda" and device.index != torch.cuda.current_device():
+        return torch.cuda.device(device)
+    return contextlib.nullcontext()
 
 
 def _is_eager(args: tuple[Any, ...]) -> bool:

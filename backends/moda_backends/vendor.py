@@ -46,9 +46,10 @@ def objections(call: MoDACall) -> Iterator[str]:
 
 def aligned(tensor: Tensor) -> Tensor:
     """The tensor itself if its rows are dense and 16-byte aligned, and a copy if not."""
-    *strides, last = tensor.stride()
-    extent = sum(size * stride for size, stride in zip(tensor.shape, strides, strict=False))
-    regular = last == 1 and all(stride and stride % 8 == 0 for stride in strides)
+    strides = batch, token, head, dim = tensor.stride()
+    batches, tokens, heads, _ = tensor.shape
+    regular = dim == 1 and 0 not in strides and (batch | token | head) % 8 == 0
+    extent = batch * (batches - 1) + token * (tokens - 1) + head * heads
     if regular and tensor.data_ptr() % 16 == 0 and extent <= _MAX_ELEMENTS:
         return tensor
     return tensor.clone(memory_format=torch.contiguous_format)

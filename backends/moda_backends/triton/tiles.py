@@ -3,6 +3,7 @@
 The Hopper figures come from `benchmarks/sweep_tiles.py`. Other devices get cautious ones.
 """
 
+import functools
 from typing import Literal, NamedTuple
 
 from moda_backends.gpu import Gpu
@@ -10,7 +11,7 @@ from moda_backends.gpu import Gpu
 SequenceKernel = Literal["forward", "backward_queries", "backward_keys"]
 DepthKernel = Literal["forward", "backward"]
 
-MIN_TILE = 16  # the least that tl.dot accepts
+MIN_TILE = 16  # the shortest sum that tl.dot accepts
 MAX_PARTS = 64
 
 
@@ -24,16 +25,20 @@ class Tiles(NamedTuple):
 
 # For 16-bit inputs, by the widest head each serves.
 _HOPPER: dict[SequenceKernel, dict[int, Tiles]] = {
-    "forward": {64: Tiles(128, 64, 8, 3), 128: Tiles(128, 128, 8, 3), 256: Tiles(128, 64, 8, 2)},
+    "forward": {
+        64: Tiles(128, 64, 8, 3, 128),
+        128: Tiles(128, 64, 8, 2, 128),
+        256: Tiles(128, 64, 8, 2),
+    },
     "backward_queries": {
-        64: Tiles(128, 64, 8, 3),
-        128: Tiles(128, 64, 8, 3),
-        256: Tiles(128, 32, 8, 2),
+        64: Tiles(128, 64, 8, 4, 128),
+        128: Tiles(128, 32, 8, 3, 128),
+        256: Tiles(128, 32, 8, 3),
     },
     "backward_keys": {
         64: Tiles(64, 64, 4, 3),
         128: Tiles(64, 128, 8, 3),
-        256: Tiles(32, 64, 8, 2),
+        256: Tiles(64, 64, 8, 2),
     },
 }
 _CAUTIOUS: dict[SequenceKernel, dict[int, Tiles]] = {
@@ -65,6 +70,7 @@ def _width(head_size: int) -> int:
     return max(64, power_of_two(head_size))
 
 
+@functools.cache
 def sequence_tiles(kernel: SequenceKernel, itemsize: int, head_size: int, gpu: Gpu) -> Tiles:
     width = _width(head_size)
     if itemsize == 4:
@@ -80,13 +86,17 @@ def decode_tiles(itemsize: int, head_size: int, gpu: Gpu) -> Tiles:
     return Tiles(MIN_TILE, keys, 4, 3 if gpu.shared_memory >= 128 * 1024 else 2)
 
 
+@functools.cache
 def depth_tiles(kernel: DepthKernel, itemsize: int, head_size: int, rows: int) -> Tiles:
     """`rows` is the number of queries that share their slots. These fit every device."""
-    width = _width(head_size) * itemsize // 2
-    rows = max(MIN_TILE, min(power_of_two(rows), 64 * 64 // width))
-    keys = 32 if kernel == "forward" and width == 64 else MIN_TILE
-    warps = min(4, rows * width // (16 * (128 if kernel == "forward" else 64)))
-    return Tiles(rows, keys, max(1, warps), 2 if itemsize == 2 else 1)
+    row_bytes = _width(head_size) * itemsize
+    # Only the backward sums over rows, which is where tl.dot needs a full tile.
+    least = 4 if kernel == "forward" else MIN_TILE
+    rows = max(least, min(power_of_two(rows), max(MIN_TILE, 8192 // row_bytes)))
+    warps = rows * row_bytes // (8192 if kernel == "forward" else 4096)
+    stages = 1 if itemsize == 4 else 3 if row_bytes <= 256 and rows <= MIN_TILE else 2
+    # A taller tile is bound by arithmetic, and wants a warp for every 16 rows.
+    return Tiles(rows, MIN_TILE, max(1, warps, rows // MIN_TILE), stages)
 
 
 def heads_per_tile(group: int, rows: int) -> int:
