@@ -105,18 +105,17 @@ def offsets(
     limit_name, limit = longest
     if limit is not None:
         limit = integer(limit_name, limit, 0)
-    if not value.is_cpu:
-        same_device(name, value, device)
-    elif not torch.compiler.is_compiling():
-        _check_offset_values(name, value.tolist(), total, limit_name, limit)
-        return value.to(torch.int32, copy=True).contiguous().to(device, non_blocking=True)
-    rising = value[1:].clamp(0, total).cummax(0).values
-    return F.pad(rising, (1, 0)).to(device, torch.int32, non_blocking=True)
+    if value.is_cpu:
+        check = _checked_offsets_op if torch.compiler.is_compiling() else _checked_offsets
+        return check(value, name, total, limit_name, limit).to(device, non_blocking=True)
+    same_device(name, value, device)
+    return F.pad(value[1:].clamp(0, total).cummax(0).values, (1, 0)).to(torch.int32)
 
 
-def _check_offset_values(
-    name: str, values: list[int], total: int, limit_name: str, limit: int | None
-) -> None:
+def _checked_offsets(
+    value: Tensor, name: str, total: int, limit_name: str, limit: int | None
+) -> Tensor:
+    values = value.tolist()
     if values[0] != 0:
         raise ValueError(f"{name} must start at 0, got {values[0]}")
     for index, (begin, end) in enumerate(itertools.pairwise(values)):
@@ -129,3 +128,11 @@ def _check_offset_values(
             )
     if values[-1] > total:
         raise ValueError(f"{name} must end within the {total} packed tokens, got {values[-1]}")
+    return value.to(torch.int32, copy=True, memory_format=torch.contiguous_format)
+
+
+# A graph cannot branch on values, but it can call an operator that does.
+_checked_offsets_op = torch.library.custom_op(
+    "moda_dispatch::checked_offsets", _checked_offsets, mutates_args=()
+)
+_checked_offsets_op.register_fake(lambda value, *_: value.new_empty(value.shape, dtype=torch.int32))

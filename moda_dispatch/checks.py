@@ -28,6 +28,7 @@ def _layouts(queries: tuple[str, ...], keys: tuple[str, ...]) -> _Layouts:
 
 _DENSE = _layouts(("B", "Tq"), ("B", "Tk"))
 _PACKED = _layouts(("total_q",), ("total_k",))
+_SMALLEST_SCALE = 1e-30
 
 
 def _check_shapes(
@@ -60,6 +61,13 @@ def _check_shapes(
     arguments.shape("depth_k", depth_k, layouts.depth_k, (*batch, tokens, slots, kv_heads, dim))
     arguments.shape("depth_v", depth_v, layouts.depth_v, (*batch, tokens, slots, kv_heads, v_dim))
     return slots
+
+
+def _with_positive_scale(q: Tensor, scale: float) -> tuple[Tensor, float]:
+    """Kernels take the largest logit before they scale it, and divide by the scale in float32."""
+    factor, scale = (-1.0, -scale) if scale < -_SMALLEST_SCALE else (scale, 1.0)
+    computable = q.float() if q.itemsize == 1 else q
+    return (computable * factor).to(q.dtype), scale
 
 
 def _call(
@@ -101,9 +109,8 @@ def _call(
         if depth_k is not None and depth_v is not None:
             if depth_k.dtype is not dtype or depth_v.dtype is not dtype:
                 depth_k, depth_v = (x.narrow(-3, 0, live).to(dtype) for x in (depth_k, depth_v))
-    if scale <= 0:
-        # Kernels take the largest logit before they scale it.
-        q, scale = (-q, -scale) if scale < 0 else (q * 0, 1.0)
+    if scale < _SMALLEST_SCALE:
+        q, scale = _with_positive_scale(q, scale)
     options = (live, scale, causal, window, 1, return_lse)
     return MoDACall(q, k, v, depth_k, depth_v, depth_bias, None, None, None, None, *options)
 
@@ -172,9 +179,14 @@ def packed_call(
         cu_seqlens_k = cu_seqlens_q
     longest_q, longest_k = ("max_seqlen_q", max_seqlen_q), ("max_seqlen_k", max_seqlen_k)
     cu_q = cu_k = arguments.offsets("cu_seqlens_q", cu_seqlens_q, q_total, longest_q, q.device)
-    if cu_seqlens_k is not cu_seqlens_q or k_total != q_total or max_seqlen_k != max_seqlen_q:
+    shared = cu_seqlens_k is cu_seqlens_q and k_total == q_total
+    if not shared:
         cu_k = arguments.offsets("cu_seqlens_k", cu_seqlens_k, k_total, longest_k, q.device)
         arguments.shape("cu_seqlens_k", cu_k, ("N + 1",), tuple(cu_q.shape))
+    elif max_seqlen_k is not None:
+        arguments.integer("max_seqlen_k", max_seqlen_k, 0)
+        if cu_seqlens_k.is_cpu:
+            arguments.offsets("cu_seqlens_k", cu_seqlens_k, k_total, longest_k, cu_seqlens_k.device)
     batched = [None if x is None else x[None] for x in call[:5]]
     return MoDACall._make([*batched, depth_bias, cu_q, cu_k, *call[8:]])
 

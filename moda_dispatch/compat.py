@@ -74,6 +74,11 @@ def _attend(
     if sequence is not None:
         tensors.append(_time_first("k", sequence[0], head_first))
         tensors.append(_time_first("v", sequence[1], head_first))
+        if q.shape[1] > tensors[0].shape[1]:
+            raise ValueError(
+                f"q must have at most T * moda_group_num rows, got {q.shape[1] * group} "
+                f"for T = {tensors[0].shape[1]} keys and moda_group_num={group}"
+            )
     if sequence is None or cached_k is not None or cached_v is not None:
         tensors.append(_unfold_depth("cached_k", cached_k, q.shape[1], head_first))
         tensors.append(_unfold_depth("cached_v", cached_v, q.shape[1], head_first))

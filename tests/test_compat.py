@@ -103,13 +103,14 @@ X = torch.zeros(1, 4, 2, 8)
         ({"cu_seqlens": X}, ValueError, "cu_seqlens must be None.*moda_attention_varlen"),  # M9
         ({"g": X}, ValueError, "g must be None"),
         ({"moda_group_num": 3}, ValueError, "got 4 for a group of 3"),
+        ({"k": X[:, :2], "v": X[:, :2]}, ValueError, "got 4 for T = 2 keys and moda_group_num=1"),
         ({"moda_group_num": 0}, ValueError, "moda_group_num must be at least 1"),
         ({"cached_k": X[:, :3], "cached_v": X}, ValueError, r"cached_k must have T \* L rows"),
     ],
 )
 def test_bad_input(change, error, message):
     with pytest.raises(error, match=message):
-        compat.parallel_moda(X, X, X, **change)
+        compat.parallel_moda(**{"q": X, "k": X, "v": X} | change)
 
 
 def test_warnings():

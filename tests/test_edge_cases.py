@@ -148,6 +148,16 @@ def test_broadcast_inputs(backend):
 
 
 @own_backends
+@pytest.mark.parametrize("name", ["q", "depth_v"])
+def test_lazily_negated_inputs(backend, name):
+    args = Case(tq=5, dtype=torch.float32).arguments()
+    values = args[name].detach()
+    args[name] = torch.complex(values, values).conj().imag.requires_grad_()
+    assert args[name].is_neg()
+    check(backend, args)
+
+
+@own_backends
 def test_depth_gradients_keep_the_input_layout(backend):
     args = Case(tq=5, layout="outer").arguments()
     assert run(backend, args)["ddepth_k"].stride() == args["depth_k"].stride()
@@ -247,10 +257,11 @@ def test_malformed_offsets_on_the_gpu_stay_in_bounds(backend, wild, tamed):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn], ids=str)
-def test_torch_backend_takes_any_float_dtype(dtype):
+@pytest.mark.parametrize("scale", [None, -0.1])
+def test_torch_backend_takes_any_float_dtype(dtype, scale):
     inputs = [Case(tq=9).arguments()[name].detach().to(dtype) for name in INPUTS[:5]]
-    exact, _ = reference.moda(*(x.double() for x in inputs))
-    out = moda_attention(*inputs, backend="torch")
+    exact, _ = reference.moda(*(x.double() for x in inputs), scale=scale)
+    out = moda_attention(*inputs, scale=scale, backend="torch")
     assert out.dtype == dtype
     assert (out.double() - exact).abs().max() <= torch.finfo(dtype).eps * exact.abs().max()
 

@@ -9,9 +9,10 @@ import pytest
 import torch
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
 
-from moda_dispatch import moda_attention
+from moda_dispatch import moda_attention, moda_attention_varlen
 from tests import reference
 from tests.harness import (
     BACKENDS,
@@ -75,6 +76,25 @@ def test_compile_with_dynamic_shapes(backend, kind):
     Expected(second).check(results)
 
 
+def test_one_graph_serves_every_current_depth():
+    torch.compiler.reset()
+    compiled = torch.compile(moda_attention, fullgraph=True, dynamic=True, backend="aot_eager")
+    run("torch", Case(tq=5, slots=7, current_depth=3).arguments(), compiled)
+    for live in (2, 6, 7):
+        args = Case(tq=5, slots=7, current_depth=live).arguments()
+        with torch.compiler.set_stance("fail_on_recompile"):
+            results = run("torch", args, compiled)
+        Expected(args).check(results)
+
+
+def test_offsets_on_the_cpu_are_checked_under_compile():
+    torch.compiler.reset()
+    compiled = torch.compile(moda_attention_varlen, fullgraph=True, backend="aot_eager")
+    x = torch.zeros(9, 2, 8, device=DEVICE)
+    with pytest.raises(ValueError, match="cu_seqlens_q must never fall, got 6 then 5"):
+        compiled(x, x, x, cu_seqlens_q=torch.tensor([0, 6, 5]), backend="torch")
+
+
 @pytest.mark.kernels
 def test_the_first_call_of_a_process_can_be_compiled():
     code = (
@@ -132,6 +152,12 @@ def test_forward_mode_is_refused():
         moda_attention(**args | {"q": dual}, backend="torch")
 
 
+def test_function_transforms_are_refused():
+    args = Case(tq=3).arguments()
+    with pytest.raises(NotImplementedError, match=r"torch\.func"):
+        torch.func.grad(lambda q: moda_attention(**args | {"q": q}).sum())(args["q"])
+
+
 @pytest.mark.parametrize("backend", OWN_BACKENDS)
 def test_tracers_see_one_operator(backend):
     q, k, v, depth_k, depth_v = (Case(tq=3).arguments()[name].detach() for name in INPUTS[:5])
@@ -182,6 +208,17 @@ def test_later_slots_can_be_written_before_the_backward(backend):
     exact = layers_over_one_buffer(lambda *x, **o: reference.moda(*x, **o)[0], args["q"].double())
     got, expected = (torch.autograd.grad(x.square().sum(), args["q"])[0] for x in (out, exact))
     assert (got - expected).float().norm() <= 2 * torch.finfo(HALF).eps * expected.float().norm()
+
+
+def test_the_graph_lets_go_of_a_buffer_with_spare_slots():
+    args = Case(tq=5, slots=4, current_depth=2).arguments()
+    depth = args["depth_k"] * 1
+    memory = StorageWeakRef(depth.untyped_storage())
+    loss = moda_attention(**args | {"depth_k": depth}, backend="torch").sum()
+    del depth
+    assert not memory.expired()
+    loss.backward()
+    assert memory.expired()
 
 
 def test_overwriting_a_live_slot_is_an_error():

@@ -36,6 +36,7 @@ CASES = {
     "scale": Case(scale=0.3),
     "negative scale": Case(scale=-0.2),
     "zero scale": Case(scale=0.0),
+    "scale below float32's range": Case(scale=1e-50),
     "live slots": Case(slots=8, current_depth=3),
     "few key tiles for many heads": Case(batch=1, tq=140, heads=16, kv_heads=1, slots=None),
     **{f"{layout} layout": Case(layout=layout) for layout in LAYOUTS},

@@ -4,12 +4,11 @@ from unittest import mock
 
 import pytest
 import torch
-import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from moda_backends.ops import DepthGrads, Upstream
-from moda_backends.pytorch import chunked
+from moda_backends.pytorch import backend, chunked
 from moda_dispatch import moda_attention
 from tests.harness import Case, check, validated
 
@@ -20,10 +19,16 @@ from tests.harness import Case, check, validated
     ids=str,
 )
 def test_sdpa_runs_the_calls_that_mean_the_same_to_it(change, expected):
-    sdpa = F.scaled_dot_product_attention
-    with mock.patch.object(F, "scaled_dot_product_attention", wraps=sdpa) as spy:
+    with mock.patch.object(backend, "_sdpa", wraps=backend._sdpa) as spy:
         check("torch", Case(**{"slots": None} | change))
     assert spy.called == expected
+
+
+def test_sdpa_switches_are_left_alone():
+    """They are process-wide, so another thread would see them change."""
+    with mock.patch.object(torch._C, "_set_sdp_use_math") as switch:
+        check("torch", Case(slots=None))
+    assert not switch.called
 
 
 class LargestResult(TorchDispatchMode):

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from moda_dispatch import depth_attention, explain, moda, moda_attention, moda_attention_varlen
+from tests.harness import validated
 
 
 def zeros(*shape, **kwargs):
@@ -106,3 +107,9 @@ def test_depth_attention_names_its_own_arguments():
 def test_numpy_scalars_and_huge_integers_are_accepted():
     options = {"current_depth": np.int64(2), "scale": np.float32(0.5), "window": 10**30}
     assert moda_attention(**dense(), **options).shape == (2, 5, 4, 8)
+
+
+@pytest.mark.parametrize("limit", ["max_seqlen_q", "max_seqlen_k"])
+def test_shared_offsets_stay_shared(limit):
+    call = validated(packed() | {limit: 5})
+    assert call.cu_seqlens_k is call.cu_seqlens_q

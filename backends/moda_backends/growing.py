@@ -2,7 +2,7 @@
 
 Autograd refuses any write to a saved tensor, though only the live slots matter. So a buffer with
 spare slots is saved out of its sight, and if it was written to, the backward first checks that the
-forward still gives the same bits. Changed live slots are an error, never a wrong gradient.
+forward still gives the same bits. This is for eager mode only: elsewhere autograd's refusal stands.
 """
 
 from collections.abc import Callable
@@ -19,26 +19,31 @@ _CHANGED = (
 )
 _SAME_SIZE_INTEGER = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
-
 Versions = list[tuple[Tensor, int]]
+
+
+def _watcher(tensor: Tensor) -> Tensor:
+    """An empty tensor that shares this one's version counter, and so keeps no memory alive."""
+    watcher = tensor.detach()
+    watcher.data = tensor.new_empty(0)
+    return watcher
 
 
 def unwatch(call: MoDACall) -> tuple[MoDACall, Versions]:
     """Returns the call to save for the backward, and the versions that autograd will not check."""
     keys, values = call.depth_k, call.depth_v
-    # A compiler's tracing tensors are subclasses, and its graphs have no in-place writes.
-    if type(keys) is not Tensor or type(values) is not Tensor:
+    if keys is None or values is None:
         return call, []
     if call.current_depth == keys.shape[2] or keys.is_inference() or values.is_inference():
         return call, []
-    versions = [(x.detach(), x._version) for x in (keys, values)]
+    versions = [(_watcher(x), x._version) for x in (keys, values)]
     return call._replace(depth_k=keys.data, depth_v=values.data), versions
 
 
 def verify(
     versions: Versions, call: MoDACall, out: Tensor, lse: Tensor, forward: Callable[..., Any]
 ) -> None:
-    if call.current_depth and any(x._version != version for x, version in versions):
+    if any(x._version != version for x, version in versions) and call.current_depth:
         for before, now in zip((out, lse), forward(*call), strict=True):
             bits = _SAME_SIZE_INTEGER[before.itemsize]
             torch._assert_async((before.view(bits) == now.view(bits)).all(), _CHANGED)

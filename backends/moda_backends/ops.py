@@ -59,18 +59,14 @@ def empty_grads(call: MoDACall) -> tuple[Tensor, Tensor, Tensor]:
     return q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
 
 
-def _depth_grads(call: MoDACall, want_slots: bool) -> DepthGrads:
-    def buffer(depth: Tensor | None) -> Tensor | None:
-        if depth is None or not want_slots:
-            return None
-        # The input's own layout spares autograd a copy of the largest tensors.
-        grad = torch.empty_like(depth)
-        if call.current_depth < depth.shape[2]:
-            grad[:, :, call.current_depth :].zero_()
-        return grad
-
+def _empty_depth_grads(call: MoDACall, want_slots: bool) -> DepthGrads:
+    # The input's own layout spares autograd a copy of the largest tensors.
+    keys, values = (
+        torch.empty_like(depth) if want_slots and depth is not None else None
+        for depth in (call.depth_k, call.depth_v)
+    )
     bias = None if call.depth_bias is None else torch.zeros_like(call.depth_bias)
-    return DepthGrads(buffer(call.depth_k), buffer(call.depth_v), bias)
+    return DepthGrads(keys, values, bias)
 
 
 def _on_device(device: torch.device) -> contextlib.AbstractContextManager[Any]:
@@ -87,21 +83,25 @@ def _is_eager(args: tuple[Any, ...]) -> bool:
     """
     if torch.compiler.is_compiling() or args[0].is_meta:
         return False
-    return not torch._C._len_torch_dispatch_stack() and _PLAIN_TYPES.issuperset(map(type, args))
+    if torch._C._are_functorch_transforms_active():
+        raise NotImplementedError("moda_dispatch does not support torch.func transforms")
+    if torch._C._len_torch_dispatch_stack() or not _PLAIN_TYPES.issuperset(map(type, args)):
+        return False
+    # A lazily negated view's memory has the wrong sign until the dispatcher resolves it.
+    return not any(x.is_neg() for x in args if type(x) is Tensor)
 
 
 def _gradients(backward: Backward, args: tuple[Any, ...]) -> list[Tensor]:
     out, lse, dout, dlse, want_slots, *fields = args
     call = MoDACall(*fields)
-    depth = _depth_grads(call, want_slots)
+    depth = _empty_depth_grads(call, want_slots)
     sequence = backward(call, Upstream(out, lse, dout, dlse), depth)
     return [grad for grad in (*sequence, *depth) if grad is not None]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    call, ctx.versions = growing.unwatch(MoDACall(*inputs))
-    ctx.save_for_backward(*output, *call[:_CALL_TENSORS])
-    ctx.options = inputs[_CALL_TENSORS:]
+    ctx.save_for_backward(*output, *inputs[:_CALL_TENSORS])
+    ctx.options, ctx.versions = inputs[_CALL_TENSORS:], []
     ctx.set_materialize_grads(False)
 
 
@@ -113,10 +113,18 @@ def define(name: str, forward: Forward, backward: Backward) -> Callable[[MoDACal
         with _on_device(device), autocast.off(device):
             return forward(MoDACall(*fields))
 
+    def zero_unused_slots_and_run(
+        call: MoDACall, upstream: Upstream, grads: DepthGrads
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        for grad in (grads.keys, grads.values):
+            if grad is not None and call.current_depth < grad.shape[2]:
+                grad[:, :, call.current_depth :].zero_()
+        return backward(call, upstream, grads)
+
     def run_backward(*args: Any) -> list[Tensor]:
         device = args[0].device
         with _on_device(device), autocast.off(device):
-            return _gradients(backward, args)
+            return _gradients(zero_unused_slots_and_run, args)
 
     def differentiate(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Any, ...]:
         out, lse, *tensors = ctx.saved_tensors
@@ -147,7 +155,9 @@ def define(name: str, forward: Forward, backward: Backward) -> Callable[[MoDACal
         @staticmethod
         def forward(ctx: Any, *fields: Any) -> tuple[Tensor, Tensor]:
             results = run_forward(*fields)
-            _save(ctx, fields, results)
+            call, versions = growing.unwatch(MoDACall(*fields))
+            _save(ctx, call, results)
+            ctx.versions = versions
             return results
 
     return lambda call: MoDA.apply(*call) if _is_eager(call) else forward_op(*call)

@@ -27,9 +27,9 @@ def is_hopper(device: torch.device) -> bool:
 
 
 def objections(call: MoDACall) -> Iterator[str]:
-    q, k, v = call.q, call.k, call.v
+    q, v = call.q, call.v
     batch, tokens, heads, dim = q.shape
-    _, keys, _, v_dim = v.shape
+    _, keys, kv_heads, v_dim = v.shape
     if q.dtype is not torch.bfloat16 and q.dtype is not torch.float16:
         yield f"needs float16 or bfloat16, got {q.dtype}"
     if call.kv_start is not None or call.kv_end is not None:
@@ -38,7 +38,7 @@ def objections(call: MoDACall) -> Iterator[str]:
         yield "has no sequence keys to work on"
     if batch > _MAX_GRID_AXIS or heads > _MAX_GRID_AXIS:
         yield f"needs at most {_MAX_GRID_AXIS} samples and heads"
-    if batch * tokens * heads * max(dim, v_dim) > _MAX_ELEMENTS or k.numel() > _MAX_ELEMENTS:
+    if batch * max(tokens * heads, keys * kv_heads) * max(dim, v_dim) > _MAX_ELEMENTS:
         yield "needs q, k, v and out to have under 2^31 elements each"
     if torch.are_deterministic_algorithms_enabled() and call.needs_grad:
         yield "adds dq up in no fixed order, and deterministic algorithms are on"

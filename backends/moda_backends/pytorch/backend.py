@@ -3,7 +3,6 @@
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from moda_backends import autocast, compiling, ops
 from moda_backends.gpu import describe
@@ -21,7 +20,8 @@ def _has_fused_sdpa(device: torch.device, dtype: torch.dtype) -> bool:
     if not torch.backends.cuda.flash_sdp_enabled():  # The CPU obeys this switch too.
         return False
     if device.type == "cuda":
-        return half and describe(device).capability >= 80
+        built = torch.backends.cuda.is_flash_attention_available()
+        return half and built and describe(device).capability >= 80
     return device.type == "cpu" and (half or dtype in (torch.float32, torch.float64))
 
 
@@ -33,7 +33,8 @@ def _suits_sdpa(call: MoDACall) -> bool:
     same_size = q.shape[3] == v.shape[3] and q.numel() > 0 and k.numel() > 0
     if not (plain and same_mask and same_size and is_static(call)) or call.return_lse:
         return False
-    within_gpu_limits = q.shape[3] <= 128 and q.shape[0] < 2**16 and q.shape[2] < 2**16
+    batch, _, heads, dim = q.shape
+    within_gpu_limits = dim <= 128 and dim % 8 == 0 and batch < 2**16 and heads < 2**16
     return _has_fused_sdpa(q.device, q.dtype) and (q.is_cpu or within_gpu_limits)
 
 
@@ -46,11 +47,17 @@ def _sdpa(call: MoDACall) -> Tensor:
         for x in (call.q, call.k, call.v)
     )
     causal = True if call.causal and q.shape[2] > 1 else False  # not a symbolic bool
-    # Left to choose, SDPA may take cuDNN, whose gradients are not always finite.
-    with sdpa_kernel(SDPBackend.FLASH_ATTENTION), autocast.off(q.device):
-        out = F.scaled_dot_product_attention(
-            q, k, v, is_causal=causal, scale=call.scale, enable_gqa=True
-        )
+    with autocast.off(q.device):
+        if q.is_cpu:
+            out = F.scaled_dot_product_attention(
+                q, k, v, is_causal=causal, scale=call.scale, enable_gqa=True
+            )
+        else:
+            # Left to choose, SDPA may take cuDNN, whose gradients are not always finite, and
+            # `sdpa_kernel` would switch the choice for every thread.
+            out, *_ = torch.ops.aten._scaled_dot_product_flash_attention(
+                q, k, v, is_causal=causal, scale=call.scale
+            )
     return out.transpose(1, 2).to(call.q.dtype).contiguous()
 
 
