@@ -23,6 +23,7 @@ def _cache_flusher() -> torch.Tensor:
 
 def _gpu_samples(step: Step, count: int) -> list[float]:
     pairs = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(count)]
+    step()  # As in a training loop, the GPU is still busy when the host begins a timed step.
     for start, end in pairs:
         # A read leaves no dirty lines in L2 for the timed step to write back.
         _cache_flusher().max()
@@ -50,7 +51,7 @@ def median_ms(
     samples: dict[str, list[float]] = {name: [] for name in steps}
     counts = {}
     for name, step in steps.items():
-        counts[name] = max(1, min(200, int(round_ms / sample(step, 2)[1])))
+        counts[name] = max(1, min(200, int(round_ms / sample(step, 2 if on_host else 1)[-1])))
     order, shuffle = list(steps), random.Random(0).shuffle
     for _ in range(rounds):
         shuffle(order)

@@ -28,7 +28,7 @@ def _one_shape(shape: Shape) -> dict[str, Any]:
         "auto chose": explain(moda_attention, *inputs, causal=causal).chosen,
         "forward ms": median_ms({name: each.forward for name, each in field.items()}, rounds=3),
         "forward+backward ms": median_ms(
-            {name: each.train for name, each in field.items()}, rounds=7
+            {name: each.train for name, each in field.items()}, rounds=5
         ),
     }
 
@@ -62,7 +62,8 @@ def without_depth() -> dict[str, Any]:
 def crossover() -> dict[str, Any]:
     """32,768 tokens in ever longer sequences, to find where the vendors overtake our kernels."""
     report = {}
-    for name, tokens in itertools.product(("paper-4k", "llm-d128"), (256, 512, 1024, 2048, 4096)):
+    lengths = (512, 1024, 2048, 4096, 8192, 16384)
+    for name, tokens in itertools.product(("paper-4k", "llm-d128"), lengths):
         shape = SHAPES[name]._replace(batch=32768 // tokens, tokens=tokens, slots=8)
         inputs, dout = random_inputs(shape)
         field = {x: contenders.ours(x, inputs, dout) for x in contenders.usable_backends(inputs)}

@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
+from moda_backends import vendor
 from moda_backends.cudnn import BACKEND as CUDNN
 from moda_backends.flash.backend import BACKEND as FLASH
 from moda_backends.protocol import MoDACall
@@ -12,20 +13,27 @@ from moda_backends.triton.backend import BACKEND as TRITON
 from moda_dispatch import checks
 from moda_dispatch.dispatch import Registry
 
-# Below this many queries or visible keys in a sequence, the vendors' extra passes cost more than
-# their faster inner loops save, and only our kernels split a few queries' keys across the GPU.
-SHORT = 1024
+# The length from which each vendor's faster inner loops repay its extra passes. Below it, and for
+# a few queries over many keys, our kernels win. docs/performance.md has the measurements.
+_OVERTAKES = {"flash": 1500, "cudnn": 1500}
+_OVERTAKES_NARROW_HEADS_ON_HOPPER = {"flash": 3000, "cudnn": 12000}
 
 
 def _ranking(call: MoDACall) -> tuple[str, ...]:
-    """Fastest first. docs/performance.md has the measurements."""
-    if not call.q.is_cuda:
+    """Fastest first."""
+    q = call.q
+    if not q.is_cuda:
         return ()
-    short = SHORT if call.cu_seqlens_q is None else SHORT * (call.cu_seqlens_q.shape[0] - 1)
-    narrow = call.window is not None and call.window < SHORT
-    if narrow or call.q.shape[1] < short or call.k.shape[1] < short:
-        return ("triton", "flash", "cudnn")
-    return ("flash", "cudnn", "triton")
+    sequences = 1 if call.cu_seqlens_q is None else call.cu_seqlens_q.shape[0] - 1
+    narrow = q.shape[3] <= 64 and vendor.is_hopper(q.device)
+    ahead: list[str] = []
+    behind: list[str] = []
+    for name, length in (_OVERTAKES_NARROW_HEADS_ON_HOPPER if narrow else _OVERTAKES).items():
+        long = q.shape[1] >= length * sequences and call.k.shape[1] >= length * sequences
+        # A window is as much work per query as a causal sequence of twice its length.
+        wide = call.window is None or 2 * call.window >= length
+        (ahead if long and wide else behind).append(name)
+    return (*ahead, "triton", *behind)
 
 
 REGISTRY = Registry({backend.name: backend for backend in (FLASH, CUDNN, TRITON, TORCH)}, _ranking)

@@ -27,6 +27,13 @@ def no_backend_preference(monkeypatch):
     monkeypatch.delenv("MODA_BACKEND", raising=False)
 
 
+@pytest.fixture(autouse=True)
+def leave_gpu_memory_to_other_workers():
+    yield
+    if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 2**30:
+        torch.cuda.empty_cache()
+
+
 @pytest.fixture
 def deterministic():
     """Also makes torch.empty return NaN, which exposes anything left unwritten."""

@@ -33,9 +33,9 @@ def chosen(args=ARGS, **options):
     return explain(moda_attention, **args, **options).chosen
 
 
-def sized(batch, tq, tk, dtype=torch.bfloat16):
+def sized(batch, tq, tk, dtype=torch.bfloat16, dim=128):
     def expanded(*shape):
-        return torch.zeros(128, dtype=dtype, device=DEVICE).expand(batch, *shape, 128)
+        return torch.zeros(dim, dtype=dtype, device=DEVICE).expand(batch, *shape, dim)
 
     kv, depth = expanded(tk, 8), expanded(tq, 4, 8)
     return {"q": expanded(tq, 32), "k": kv, "v": kv, "depth_k": depth, "depth_v": depth}
@@ -60,6 +60,9 @@ def test_auto_takes_a_vendor_for_long_sequences(monkeypatch):
     assert chosen(sized(2, 4096, 4096, torch.float32)) == "triton"
     monkeypatch.setattr("moda_backends.flash.versions.find", lambda device: "missing")
     assert chosen(training) == "cudnn"
+    assert chosen(sized(1, 65536, 65536, dim=64)) == "cudnn"
+    on_hopper = torch.cuda.get_device_capability() == (9, 0)
+    assert chosen(sized(1, 4096, 4096, dim=64)) == ("triton" if on_hopper else "cudnn")
 
 
 @pytest.mark.parametrize(

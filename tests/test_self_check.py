@@ -15,7 +15,9 @@ from tests.harness import ON_GPU
 def test_reports_every_backend():
     environment = {name: x for name, x in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, "-m", "moda_dispatch"]
-    output = subprocess.check_output(command, env=environment, text=True)
+    process = subprocess.run(command, env=environment, text=True, capture_output=True)
+    output = process.stdout
+    assert process.returncode == 0, output + process.stderr
     assert all(f"\n  {name} " in output for name in ("flash", "cudnn", "triton", "torch"))
     assert output.count(" ms  ok") == output.count("can run") >= (3 if ON_GPU else 1)
 
