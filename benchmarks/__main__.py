@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from benchmarks import costs, plot, serving, training
+from benchmarks import costs, model, plot, serving, training
 from benchmarks.shapes import SHAPES
 from benchmarks.timing import progress
 
@@ -24,6 +24,7 @@ def _suites(shapes: list[str]) -> dict[str, Callable[[], dict[str, Any]]]:
         "no-depth": training.without_depth,
         "crossover": training.crossover,
         "window": training.window,
+        "model": model.run,
         "packed": serving.packed,
         "decode": serving.decode,
         "depth-rate": costs.depth_rate,

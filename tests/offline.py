@@ -55,11 +55,12 @@ def make_call(dim, dtype, batch=2, tq=512, tk=None, group=4, slots=24, **options
     return MoDACall(**fields | {"causal": True, "depth_chunk": 1} | options)
 
 
-def train(call):
+def train(call, addends=(None, None)):
     out, lse = depth.forward(call, sequence.forward(call))
     upstream = Upstream(out, lse, out, lse if call.return_lse else None)
     dq, _, _ = sequence.backward(call, upstream)
-    depth.backward(call, upstream, DepthGrads(call.depth_k, call.depth_v, call.depth_bias), dq)
+    slots = (call.depth_k, call.depth_v)
+    depth.backward(call, upstream, DepthGrads(*slots, call.depth_bias, addends), dq)
 
 
 def half_tiles(dtype=torch.bfloat16):
@@ -81,7 +82,8 @@ def every_option():
     bias = torch.empty(6, device="meta")
     packed = {"cu_seqlens_q": index, "cu_seqlens_k": index, "depth_bias": bias, "return_lse": True}
     train(make_call(72, torch.float16, batch=1, group=3, **packed))
-    train(make_call(16, torch.float16, kv_start=index, kv_end=index.long(), depth_chunk=32))
+    call = make_call(16, torch.float16, kv_start=index, kv_end=index.long(), depth_chunk=32)
+    train(call, addends=(call.depth_k, call.depth_v))
 
 
 def changing_sizes():

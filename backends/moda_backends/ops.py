@@ -10,19 +10,19 @@ from torch import Tensor
 from moda_backends import autocast, growing
 from moda_backends.protocol import MoDACall, MoDAResult
 
-_CALL_SCHEMA = (
+CALL_SCHEMA = (
     "Tensor q, Tensor k, Tensor v, Tensor? depth_k, Tensor? depth_v, Tensor? depth_bias, "
     "Tensor? cu_seqlens_q, Tensor? cu_seqlens_k, Tensor? kv_start, Tensor? kv_end, "
     "SymInt current_depth, float scale, bool causal, SymInt? window, SymInt depth_chunk, "
     "bool return_lse"
 )
-_FORWARD_SCHEMA = f"({_CALL_SCHEMA}) -> (Tensor, Tensor)"
+_FORWARD_SCHEMA = f"({CALL_SCHEMA}) -> (Tensor, Tensor)"
 _BACKWARD_SCHEMA = (
-    f"(Tensor out, Tensor lse, Tensor dout, Tensor? dlse, bool want_slots, {_CALL_SCHEMA}) "
+    f"(Tensor out, Tensor lse, Tensor dout, Tensor? dlse, bool want_slots, {CALL_SCHEMA}) "
     "-> Tensor[]"
 )
-_CALL_TENSORS = _CALL_SCHEMA.count("Tensor")
-_PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter, int, float, bool, type(None)})
+CALL_TENSORS = CALL_SCHEMA.count("Tensor")
+_PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter, int, float, bool, str, type(None)})
 
 
 class Upstream(NamedTuple):
@@ -38,16 +38,27 @@ class DepthGrads(NamedTuple):
     """Buffers for the backward to fill, None where no gradient is wanted.
 
     Only the live slots are the backward's to write: the rest, and `bias`, start at zero.
+    `addends`, if given, are other layers' gradients to add in. They may be the buffers themselves.
     """
 
     keys: Tensor | None
     values: Tensor | None
     bias: Tensor | None
+    addends: tuple[Tensor, Tensor] | tuple[None, None] = (None, None)
 
 
 # Both return fresh contiguous tensors: (out, lse) and (dq, dk, dv).
 Forward = Callable[[MoDACall], tuple[Tensor, Tensor]]
 Backward = Callable[[MoDACall, Upstream, DepthGrads], tuple[Tensor, Tensor, Tensor]]
+
+
+class Passes(NamedTuple):
+    forward: Forward
+    backward: Backward
+
+
+# By backend name, outside autograd, for callers that supply their own gradient buffers.
+PASSES: dict[str, Passes] = {}
 
 
 def empty_results(call: MoDACall) -> tuple[Tensor, Tensor]:
@@ -76,7 +87,16 @@ def _on_device(device: torch.device) -> contextlib.AbstractContextManager[Any]:
     return contextlib.nullcontext()
 
 
-def _is_eager(args: tuple[Any, ...]) -> bool:
+def _guarded(run: Callable[..., Any]) -> Callable[..., Any]:
+    def guarded(call: MoDACall, *args: Any) -> Any:
+        device = call.q.device
+        with _on_device(device), autocast.off(device):
+            return run(call, *args)
+
+    return guarded
+
+
+def is_eager(args: tuple[Any, ...]) -> bool:
     """Whether no compiler, tracer or tensor subclass needs to see the call as one operator.
 
     Then it skips `torch.library`'s wrappers, which cost the host more than the launches do.
@@ -96,22 +116,22 @@ def _gradients(backward: Backward, args: tuple[Any, ...]) -> list[Tensor]:
     call = MoDACall(*fields)
     depth = _empty_depth_grads(call, want_slots)
     sequence = backward(call, Upstream(out, lse, dout, dlse), depth)
-    return [grad for grad in (*sequence, *depth) if grad is not None]
+    return [grad for grad in (*sequence, *depth[:3]) if grad is not None]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*output, *inputs[:_CALL_TENSORS])
-    ctx.options, ctx.versions = inputs[_CALL_TENSORS:], []
+    ctx.save_for_backward(*output, *inputs[:CALL_TENSORS])
+    ctx.options, ctx.versions = inputs[CALL_TENSORS:], []
     ctx.set_materialize_grads(False)
 
 
 def define(name: str, forward: Forward, backward: Backward) -> Callable[[MoDACall], MoDAResult]:
     """Registers `moda_dispatch::{name}_forward` and `_backward`; returns a backend's `run`."""
 
+    passes = PASSES[name] = Passes(_guarded(forward), _guarded(backward))
+
     def run_forward(*fields: Any) -> tuple[Tensor, Tensor]:
-        device = fields[0].device
-        with _on_device(device), autocast.off(device):
-            return forward(MoDACall(*fields))
+        return passes.forward(MoDACall(*fields))
 
     def zero_unused_slots_and_run(
         call: MoDACall, upstream: Upstream, grads: DepthGrads
@@ -119,12 +139,10 @@ def define(name: str, forward: Forward, backward: Backward) -> Callable[[MoDACal
         for grad in (grads.keys, grads.values):
             if grad is not None and call.current_depth < grad.shape[2]:
                 grad[:, :, call.current_depth :].zero_()
-        return backward(call, upstream, grads)
+        return passes.backward(call, upstream, grads)
 
     def run_backward(*args: Any) -> list[Tensor]:
-        device = args[0].device
-        with _on_device(device), autocast.off(device):
-            return _gradients(zero_unused_slots_and_run, args)
+        return _gradients(zero_unused_slots_and_run, args)
 
     def differentiate(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Any, ...]:
         out, lse, *tensors = ctx.saved_tensors
@@ -133,7 +151,7 @@ def define(name: str, forward: Forward, backward: Backward) -> Callable[[MoDACal
         dout = torch.zeros_like(out) if dout is None else dout
         args = (out, lse, dout, dlse, any(ctx.needs_input_grad[3:5]), *call)
         # Under create_graph, the operator is what refuses a second derivative.
-        direct = _is_eager(args) and not torch.is_grad_enabled()
+        direct = is_eager(args) and not torch.is_grad_enabled()
         dq, dk, dv, *depth = run_backward(*args) if direct else backward_op(*args)
         dbias = None if call.depth_bias is None else depth.pop()
         grads = (dq, dk, dv, *(depth or (None, None)), dbias)
@@ -160,4 +178,4 @@ def define(name: str, forward: Forward, backward: Backward) -> Callable[[MoDACal
             ctx.versions = versions
             return results
 
-    return lambda call: MoDA.apply(*call) if _is_eager(call) else forward_op(*call)
+    return lambda call: MoDA.apply(*call) if is_eager(call) else forward_op(*call)

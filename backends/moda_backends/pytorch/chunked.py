@@ -79,9 +79,12 @@ class _Problem:
         live = self._tokens(tensor[:, :, : self.call.current_depth], chunk)
         return rearrange(live, "b (n c) l h d -> b h n (c l) d", c=chunk.depth_chunk)
 
-    def write_slots(self, tensor: Tensor, chunk: _Chunk, slots: Tensor) -> None:
+    def write_slots(
+        self, tensor: Tensor, chunk: _Chunk, slots: Tensor, addend: Tensor | None
+    ) -> None:
         slots = rearrange(slots, "b h n (c l) d -> b (n c) l h d", c=chunk.depth_chunk)
-        tensor[:, chunk.tokens, : self.call.current_depth] = slots
+        live = (slice(None), chunk.tokens, slice(self.call.current_depth))
+        tensor[live] = slots if addend is None else slots.add_(addend[live])
 
     def by_depth_chunk(self, rows: Tensor, chunk: _Chunk) -> Tensor:
         return torch.unflatten(rows, 2, (-1, chunk.depth_chunk * self.group))
@@ -217,8 +220,10 @@ def backward(
             dqueries += (dlogits @ depth_k).flatten(2, 3)
             dbias += dlogits.unflatten(3, (-1, problem.group)).sum((0, 2, 3, 5))
             if depth_grads.keys is not None and depth_grads.values is not None:
-                problem.write_slots(depth_grads.keys, chunk, (dlogits * call.scale).mT @ q)
-                problem.write_slots(depth_grads.values, chunk, weights.mT @ dout)
+                k_addend, v_addend = depth_grads.addends
+                ddepth_k = (dlogits * call.scale).mT @ q
+                problem.write_slots(depth_grads.keys, chunk, ddepth_k, k_addend)
+                problem.write_slots(depth_grads.values, chunk, weights.mT @ dout, v_addend)
         problem.write_rows(dq, chunk, dqueries * call.scale)
 
     if depth_grads.bias is not None:

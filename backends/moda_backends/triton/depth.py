@@ -51,9 +51,9 @@ def backward(
     out, lse, dout, dlse = upstream
     dq = call.q.new_empty(call.q.shape) if sequence_dq is None else sequence_dq
     dbias_rows = None if grads.bias is None else torch.empty_like(lse)
-    args = (rows(out), lse, rows(dout), dense(dlse), rows(dq), slots(grads.keys))
-    add = sequence_dq is not None
-    _launch("backward", call, tiles, *args, slots(grads.values), dbias_rows, ADD_TO_DQ=add)
+    slot_grads = map(slots, (grads.keys, grads.values, *grads.addends))
+    args = (rows(out), lse, rows(dout), dense(dlse), rows(dq), *slot_grads, dbias_rows)
+    _launch("backward", call, tiles, *args, ADD_TO_DQ=sequence_dq is not None)
     if grads.bias is not None and dbias_rows is not None:
         grads.bias.copy_(dbias_rows.sum((0, 2)))
     return dq

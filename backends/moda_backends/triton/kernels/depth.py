@@ -226,6 +226,8 @@ def backward(
     dq: Rows,
     ddepth_k: Slots,
     ddepth_v: Slots,
+    k_addend: Slots,
+    v_addend: Slots,
     dbias_rows: tl.tensor,
     q: Rows,
     depth_k: Slots,
@@ -248,7 +250,7 @@ def backward(
     CHUNKED: tl.constexpr,
     ADD_TO_DQ: tl.constexpr,
 ) -> None:
-    """Writes the slots' gradients, unless they are None, and their share of dq."""
+    """Writes the slots' gradients plus any addends, unless they are None, and adds to dq."""
     chunk = chunk if CHUNKED else 1
     place, row_tile = _program(cu_seqlens, sequences, tokens, chunk, kv_heads, row_tiles)
     rows = _queries(place, row_tile, tokens, kv_heads, group, ROWS, CHUNKED)
@@ -263,6 +265,13 @@ def backward(
         column = start + tl.arange(0, KEYS)
         keys = _load_slots(depth_k, place, column, slots, DIM, CHUNKED)
         values = _load_slots(depth_v, place, column, slots, V_DIM, CHUNKED)
+        if k_addend is not None:
+            # Asked for early, so that they arrive during the arithmetic.
+            owned = (column < place.length * slots) & (start // KEYS % row_tiles == row_tile)
+            pointers = _slot_pointers(k_addend, place, column, slots, CHUNKED)
+            other_dkeys = load_tile(k_addend, pointers, owned, DIM)
+            pointers = _slot_pointers(v_addend, place, column, slots, CHUNKED)
+            other_dvalues = load_tile(v_addend, pointers, owned, V_DIM)
         logits = _logits(up.queries, keys, bias, place, rows, column, slots, scale, PRECISION)
         weights, dlogits = _gradient(up, logits, values, PRECISION)
         dqueries = tl.dot(dlogits.to(keys.dtype), keys, dqueries, input_precision=PRECISION)
@@ -282,9 +291,13 @@ def backward(
                 weights, dlogits = _gradient(more, logits, values, PRECISION)
                 dkeys += _over_rows(dlogits, more.queries, PRECISION)
                 dvalues += _over_rows(weights, more.dresults, PRECISION)
+            dkeys *= scale
+            if k_addend is not None:
+                dkeys = dkeys.to(keys.dtype) + other_dkeys
+                dvalues = dvalues.to(keys.dtype) + other_dvalues
             owned = column < place.length * slots
             pointers = _slot_pointers(ddepth_k, place, column, slots, CHUNKED)
-            store_tile(ddepth_k, pointers, owned, dkeys * scale, DIM)
+            store_tile(ddepth_k, pointers, owned, dkeys, DIM)
             pointers = _slot_pointers(ddepth_v, place, column, slots, CHUNKED)
             store_tile(ddepth_v, pointers, owned, dvalues, V_DIM)
 

@@ -1,0 +1,151 @@
+"""A training step of the paper's 700M language model, with weights and AdamW in bfloat16."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from types import ModuleType
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.nn.functional as F
+from einops import rearrange
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from benchmarks import contenders
+from benchmarks.timing import median_ms, progress
+from examples.trunk import Trunk
+from moda_dispatch.nn import DepthStream
+
+LAYERS, DIM, TOKENS, VOCABULARY = 36, 1024, 4096, 50_304
+BLOCK: dict[str, Any] = {
+    "heads": 16,
+    "kv_heads": 8,
+    "ffn": 4096,
+    "qk_norm": True,
+    "post_norm": True,
+}
+BATCHES = (1, 2)
+GRADIENT_TOLERANCE = 5e-2  # between two bfloat16 runs of four layers
+
+
+def _cudnn(stream: Any, *qkv: Tensor, **_: Any) -> tuple[Tensor, Any]:
+    q, k, v = (x.transpose(1, 2) for x in qkv)
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        out = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+    return out.transpose(1, 2), stream
+
+
+def _flash(flash: ModuleType, stream: Any, *qkv: Tensor, **_: Any) -> tuple[Tensor, Any]:
+    return flash.flash_attn_func(*qkv, causal=True)[0], stream
+
+
+def _legacy(
+    module: ModuleType, stream: list[Any], q: Tensor, k: Tensor, v: Tensor, **_: Any
+) -> tuple[Tensor, Any]:
+    """The stream is a list of (keys, values) pieces, which each block concatenates once."""
+    group, cached = q.shape[2] // k.shape[2], {}
+    if stream:
+        keys, values = (torch.cat(pieces, 2) for pieces in zip(*stream, strict=True))
+        stream = [(keys, values)]
+        cached = {"cached_k": keys.flatten(1, 2), "cached_v": values.flatten(1, 2)}
+    q = rearrange(q, "b t (h g) d -> b (t g) h d", g=group)
+    out = module.parallel_moda(q, k, v, moda_group_num=group, warn_shape=False, **cached)
+    return rearrange(out, "b (t g) h d -> b t (h g) d", g=group), stream
+
+
+def _variants() -> dict[str, tuple[bool, dict[str, Any]]]:
+    """For each contender, whether it has depth, and what replaces `DepthStream`'s functions."""
+    variants: dict[str, tuple[bool, dict[str, Any]]] = {
+        "MoDA": (True, {}),
+        "no depth, auto": (False, {}),
+        "no depth, cuDNN": (False, {"attend": _cudnn}),
+    }
+    if flash := contenders.peer("flash_attn.cute"):
+        variants["no depth, flash-attn 4"] = False, {"attend": functools.partial(_flash, flash)}
+    if legacy := contenders.peer("legacy_moda"):
+        functions = {
+            "empty": lambda capacity: [],
+            "append": lambda stream, k, v: [*stream, (k.unsqueeze(2), v.unsqueeze(2))],
+            "attend": functools.partial(_legacy, legacy),
+        }
+        variants["legacy with concatenation"] = True, functions
+    return variants
+
+
+class Trainer:
+    def __init__(self, layers: int, batch: int, depth: bool = True) -> None:
+        torch.manual_seed(0)
+        with torch.device("cuda"):
+            self.trunk = Trunk(layers, DIM, depth, **BLOCK)
+            ends = nn.Embedding(VOCABULARY, DIM), nn.Linear(DIM, VOCABULARY, bias=False)
+            self.model = nn.Sequential(ends[0], self.trunk, ends[1]).bfloat16()
+            self.text = torch.randint(VOCABULARY, (batch, TOKENS + 1))
+        self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=1e-5, fused=True)
+
+    def backward(self, depth: bool, functions: dict[str, Any]) -> None:
+        self.optimizer.zero_grad()
+        self.trunk.depth = depth
+        with _replaced(functions):
+            logits = self.model(self.text[:, :-1])
+        F.cross_entropy(logits.flatten(0, 1), self.text[:, 1:].flatten()).backward()
+
+    def step(self, depth: bool, functions: dict[str, Any]) -> None:
+        self.backward(depth, functions)
+        self.optimizer.step()
+
+
+@contextlib.contextmanager
+def _replaced(functions: dict[str, Any]) -> Iterator[None]:
+    with mock.patch.multiple(DepthStream, **functions) if functions else contextlib.nullcontext():
+        yield
+
+
+def check(batch: int) -> None:
+    trainer, first = Trainer(4, batch), dict[bool, Tensor]()
+    for name, (depth, functions) in _variants().items():
+        progress(f"  checking {name}")
+        trainer.backward(depth, functions)
+        grads = [x.grad.flatten() for x in trainer.trunk.parameters() if x.grad is not None]
+        gradient = torch.cat(grads).float()
+        expected = first.setdefault(depth, gradient)
+        if (
+            not (error := float((gradient - expected).norm() / expected.norm()))
+            < GRADIENT_TOLERANCE
+        ):
+            raise SystemExit(f"{name}: the gradient is off by {error:.3g} of its norm")
+
+
+def _peak_gb(layers: int, batch: int, depth: bool, functions: dict[str, Any]) -> float:
+    before = torch.cuda.memory_allocated()
+    trainer = Trainer(layers, batch, depth)
+    trainer.step(depth, functions)
+    torch.cuda.reset_peak_memory_stats()
+    trainer.step(depth, functions)
+    return (torch.cuda.max_memory_allocated() - before) / 1e9
+
+
+def _one_batch_size(batch: int) -> dict[str, Any]:
+    check(batch)
+    variants = _variants()
+    memory = {name: _peak_gb(LAYERS, batch, *variant) for name, variant in variants.items()}
+    trainer = Trainer(LAYERS, batch)
+    steps = {name: functools.partial(trainer.step, *variant) for name, variant in variants.items()}
+    times = median_ms(steps, rounds=3, round_ms=300)
+    plain = [name for name, (depth, _) in variants.items() if not depth]
+    report = {
+        "step ms": times,
+        "peak GB": memory,
+        "time / fastest without depth": times["MoDA"] / min(times[name] for name in plain),
+        "memory / least without depth": memory["MoDA"] / min(memory[name] for name in plain),
+    }
+    if "legacy with concatenation" in times:
+        report["speed-up over legacy"] = times["legacy with concatenation"] / times["MoDA"]
+    return report
+
+
+def run() -> dict[str, Any]:
+    report = {f"B={batch}": _one_batch_size(batch) for batch in BATCHES}
+    shallow, deep = (_peak_gb(n, 1, True, {}) - _peak_gb(n, 1, False, {}) for n in (36, 72))
+    return report | {"depth GB": {"36 layers": shallow, "72 layers": deep, "ratio": deep / shallow}}

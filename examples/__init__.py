@@ -1,0 +1,1 @@
+"""Models that learn. Run one with examples/run.sh NAME."""

@@ -1,0 +1,25 @@
+"""Reads the text to train on."""
+
+from pathlib import Path
+
+TEXT_HELP = "a text file in any encoding; Python's language reference by default"
+
+
+def read_bytes(path: Path | None) -> bytes:
+    if path is None:
+        from pydoc_data.topics import topics
+
+        return "\n".join(topics.values()).encode()
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise SystemExit(f"cannot read {path}: {error.strerror}") from None
+    if not data:
+        raise SystemExit(f"{path} is empty")
+    return data
+
+
+def require_length(path: Path | None, length: int, least: int, unit: str) -> None:
+    if length < least:
+        name = path or "the default text"
+        raise SystemExit(f"{name} is too short: it has {length} {unit}, and {least} are needed")

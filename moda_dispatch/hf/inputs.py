@@ -1,0 +1,54 @@
+"""Translates transformers' masks, positions and caches into what our blocks take."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from moda_dispatch.nn import KVCache
+
+
+class LayerCache(KVCache):
+    """One layer of a transformers cache, which stores heads first."""
+
+    def __init__(self, cache: Any, layer: int, length: int) -> None:
+        super().__init__()
+        self._cache, self._layer, self.length = cache, layer, length
+
+    def extend(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        self.length += k.shape[1]
+        k, v = self._cache.update(k.transpose(1, 2), v.transpose(1, 2), self._layer)
+        return k.transpose(1, 2)[:, : self.length], v.transpose(1, 2)[:, : self.length]
+
+
+def left_padding(mask: Any, batch: int, keys: int) -> Tensor | None:
+    """Each sample's first real token, or None if none is padded on the left.
+
+    Padding on the right needs nothing, since the causal mask hides it.
+    """
+    if not isinstance(mask, Tensor) or mask.shape != (batch, keys):
+        got = list(mask.shape) if isinstance(mask, Tensor) else type(mask).__name__
+        raise ValueError(
+            f"attention_mask must be [batch, cached + new tokens] = {[batch, keys]}, got {got}. "
+            "4D masks, which generate() makes for a static cache, are not supported."
+        )
+    real = mask != 0
+    starts = real & ~F.pad(real, (1, 0))[:, :-1]
+    first = starts.int().argmax(1)
+    has_gap, is_padded = torch.stack([(starts.sum(1) > 1).any(), first.any()]).tolist()
+    if has_gap:
+        raise ValueError(
+            "attention_mask has a gap between real tokens. To generate from a batch, pad it on "
+            "the left: tokenizer.padding_side = 'left'"
+        )
+    return first if is_padded else None
+
+
+def packed_offsets(position_ids: Tensor, batch: int) -> Tensor | None:
+    """As in transformers' own models, a position that does not follow on starts a new sequence."""
+    breaks = position_ids.diff(dim=-1) != 1
+    if not breaks.any():
+        return None
+    starts = F.pad(breaks, (1, 0), value=True).expand(batch, -1).flatten()
+    return F.pad(starts.nonzero().flatten(), (0, 1), value=len(starts))

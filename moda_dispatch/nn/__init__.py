@@ -1,0 +1,19 @@
+"""Layers for building MoDA models."""
+
+from moda_dispatch.nn.attention import MoDAttention
+from moda_dispatch.nn.block import MoDABlock
+from moda_dispatch.nn.cache import KVCache
+from moda_dispatch.nn.context_parallel import ContextParallel
+from moda_dispatch.nn.depth_share import record_depth_share
+from moda_dispatch.nn.rotary import Rotation
+from moda_dispatch.nn.stream import DepthStream
+
+__all__ = [
+    "ContextParallel",
+    "DepthStream",
+    "KVCache",
+    "MoDABlock",
+    "MoDAttention",
+    "Rotation",
+    "record_depth_share",
+]

@@ -1,0 +1,50 @@
+"""Keeps a layer's sequence keys and values between steps of generation."""
+
+import torch
+from torch import Tensor
+
+from moda_dispatch import arguments
+
+
+class KVCache:
+    """One layer's cache. Depth needs none: a token reads only its own slots.
+
+    Args:
+        reserve: tokens to make room for at once. Beyond that, the cache doubles as it fills.
+    """
+
+    def __init__(self, reserve: int = 0) -> None:
+        self._reserve = arguments.integer("reserve", reserve, 0)
+        self._memory: Tensor | None = None  # [2, B, capacity, Hkv, D]
+        self._owner: int | None = None
+        self.length = 0
+
+    def claim(self, layer: object) -> None:
+        if torch.compiler.is_compiling():  # An id would tie each graph to one layer.
+            return
+        if self._owner not in (None, id(layer)):
+            raise ValueError("this KVCache belongs to another layer: give each layer its own")
+        self._owner = id(layer)
+
+    def extend(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        """Adds [B, T, Hkv, D] keys and values, and returns all of them so far."""
+        if torch.is_grad_enabled() and (k.requires_grad or v.requires_grad):
+            raise RuntimeError("a KVCache keeps no gradients: use it under torch.no_grad()")
+        end = self.length + k.shape[1]
+        memory = self._room_for(k, end)
+        memory[0, :, self.length : end], memory[1, :, self.length : end] = k, v
+        self._memory, self.length = memory, end
+        return memory[0, :, :end], memory[1, :, :end]
+
+    def _room_for(self, k: Tensor, end: int) -> Tensor:
+        old, (batch, _, heads, dim) = self._memory, k.shape
+        if old is None:
+            return k.new_empty(2, batch, max(end, self._reserve), heads, dim)
+        held = (old.shape[1], *old.shape[3:], old.dtype, old.device)
+        if held != (given := (batch, heads, dim, k.dtype, k.device)):
+            raise ValueError(f"this KVCache holds (B, Hkv, D, dtype, device) = {held}, got {given}")
+        if end <= old.shape[2]:
+            return old
+        memory = k.new_empty(2, batch, max(end, 2 * old.shape[2]), heads, dim)
+        memory[:, :, : self.length] = old[:, :, : self.length]
+        return memory

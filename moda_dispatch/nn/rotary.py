@@ -1,0 +1,38 @@
+"""Rotary position embeddings, pairing channel i with channel i + D/2 as Llama does."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Rotation(NamedTuple):
+    """Cosines and sines of [..., T, D/2] angles. Make one per forward pass, for all the layers."""
+
+    cos: Tensor
+    sin: Tensor
+
+    @staticmethod
+    def at(positions: Tensor, head_dim: int, theta: float = 10_000.0) -> "Rotation":
+        """`positions` is [T], [B, T], or [total] if packed."""
+        exponents = torch.arange(0, head_dim, 2, device=positions.device) / -head_dim
+        angles = positions[..., None].float() * theta ** exponents.float()
+        return Rotation(angles.cos(), angles.sin())
+
+
+def rotate(x: Tensor, rotation: Rotation) -> Tensor:
+    """x is [..., T, H, D]."""
+    fits = (*x.shape[:-2], x.shape[-1] // 2)
+    if (given := tuple(rotation[0].shape)) not in (fits, fits[-2:], (1, *fits[-2:])[-len(fits) :]):
+        raise ValueError(f"rotation must be [..., T, D/2] = {list(fits)}, got {list(given)}")
+    cos, sin = (part.to(x.dtype).unsqueeze(-2) for part in rotation)
+    first, second = x.chunk(2, -1)
+    halves = (first * cos).addcmul(second, sin, value=-1), (second * cos).addcmul(first, sin)
+    return torch.cat(halves, -1)
+
+
+def packed_positions(cu_seqlens: Tensor, total: int) -> Tensor:
+    """Each token's position within its own sequence."""
+    token = torch.arange(total, device=cu_seqlens.device, dtype=cu_seqlens.dtype)
+    sequence = torch.searchsorted(cu_seqlens, token, right=True) - 1
+    return token - cu_seqlens[sequence]

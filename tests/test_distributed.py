@@ -1,0 +1,151 @@
+"""DDP, FSDP2 and context parallelism on two real processes, against one process's gradients."""
+
+import datetime
+import functools
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.utils.checkpoint import checkpoint
+
+from moda_dispatch.nn import ContextParallel
+from tests import models
+from tests.models import assert_same, concatenated, gradients, loss_of
+
+RANKS = 2
+OPTIONS = {"qk_norm": True, "depth_bias": 0.0}
+CONTEXT = {
+    "causal": {"rotate_depth": False},
+    "window": {"window": 4},
+    "not causal": {"causal": False},
+}
+pytestmark = pytest.mark.xdist_group("distributed")
+recompute = functools.partial(checkpoint, use_reentrant=False)
+
+
+class Model(nn.Module):
+    def __init__(self, call=models.directly, **options):
+        super().__init__()
+        self.stack, self.call = models.blocks(**OPTIONS | options), call
+
+    def forward(self, x, **options):
+        return models.streamed(self.stack, x, self.call, **options)
+
+
+def whole_batch(model):
+    return models.tokens(2, 12, like=model).detach()
+
+
+def two_steps(model, wrapped, x, **options):
+    """DDP reports unused weights only on the second."""
+    for _ in range(2):
+        grads = gradients(model.stack, x, lambda: RANKS * loss_of(wrapped(x, **options)))
+    return {n: x.full_tensor() if hasattr(x, "full_tensor") else x for n, x in grads.items()}
+
+
+def ddp(call=models.directly):
+    model = Model(call)
+    x = whole_batch(model)[dist.get_rank(), None]
+    return two_steps(model, nn.parallel.DistributedDataParallel(model), x)
+
+
+def fsdp(call=models.directly, param_dtype=None):
+    model, mesh = Model(call), dist.device_mesh.init_device_mesh("cpu", (RANKS,))
+    x = whole_batch(model)[dist.get_rank(), None]
+    for module in (*model.stack, model):
+        fully_shard(module, mesh=mesh, mp_policy=MixedPrecisionPolicy(param_dtype))
+    return two_steps(model, model, x)
+
+
+def context_parallel(options):
+    model, parallel = Model(**options), ContextParallel()
+    x = parallel.shard(whole_batch(model))
+    with mock.patch.object(
+        dist, "all_gather_into_tensor", wraps=dist.all_gather_into_tensor
+    ) as spy:
+        out = model(x, context_parallel=parallel)
+    sent = [call.args[1].numel() for call in spy.call_args_list]
+    wrapped = nn.parallel.DistributedDataParallel(model)
+    grads = two_steps(model, wrapped, x, context_parallel=parallel)
+    work = int((parallel.positions(6, x.device) + 1).sum())
+    return grads, parallel.gather(out).detach(), sent, work
+
+
+def refusal(use):
+    with pytest.raises(ValueError) as caught:
+        use(ContextParallel(), Model())
+    return str(caught.value)
+
+
+def worker(rank, folder):
+    torch.set_num_threads(1)
+    options = {"rank": rank, "world_size": RANKS, "timeout": datetime.timedelta(seconds=90)}
+    dist.init_process_group("gloo", f"file://{folder}/store", **options)
+    results = {
+        "DDP": ddp(),
+        "DDP with checkpointing": ddp(recompute),
+        "FSDP2": fsdp(),
+        "FSDP2 with checkpointing": fsdp(recompute),
+        "FSDP2 with mixed precision": fsdp(param_dtype=torch.float32),
+        **{name: context_parallel(options) for name, options in CONTEXT.items()},
+        "length": refusal(lambda parallel, model: parallel.shard(torch.zeros(1, 6))),
+        "packed": refusal(
+            lambda parallel, model: model(
+                whole_batch(model)[0], cu_seqlens=torch.tensor([0, 12]), context_parallel=parallel
+            )
+        ),
+    }
+    torch.save(results, folder / f"{rank}.pt")
+    dist.destroy_process_group()
+
+
+@pytest.fixture(scope="module")
+def by_rank(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    torch.multiprocessing.spawn(worker, (folder,), RANKS)
+    return [torch.load(folder / f"{rank}.pt") for rank in range(RANKS)]
+
+
+def in_one_process(**options):
+    model = Model(**options)
+    stack, x = model.stack, whole_batch(model)
+    return gradients(stack, x, lambda: loss_of(concatenated(stack, x))), concatenated(stack, x)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "DDP",
+        "DDP with checkpointing",
+        "FSDP2",
+        "FSDP2 with checkpointing",
+        "FSDP2 with mixed precision",
+    ],
+)
+def test_data_parallel(by_rank, name):
+    for results in by_rank:
+        assert_same(results[name], in_one_process()[0])
+
+
+@pytest.mark.parametrize("name", CONTEXT)
+def test_context_parallel(by_rank, name):
+    for results in by_rank:
+        for got, expected in zip(results[name][:2], in_one_process(**CONTEXT[name]), strict=True):
+            assert_same(got, expected)
+
+
+def test_only_sequence_keys_cross_ranks_and_causal_work_is_even(by_rank):
+    (*_, sent, work), (*_, other_work) = (results["causal"] for results in by_rank)
+    keys_and_values = 2 * 2 * 6 * models.KV_HEADS * 8
+    assert sent == [keys_and_values] * 4
+    assert work == other_work
+
+
+def test_refusals(by_rank):
+    assert by_rank[0]["length"] == "2 ranks need a multiple of 4 tokens, got 6"
+    assert "cannot take cu_seqlens" in by_rank[0]["packed"]
+    with pytest.raises(RuntimeError, match="init_process_group"):
+        ContextParallel()

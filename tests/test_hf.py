@@ -1,0 +1,158 @@
+"""The transformers model, on tiny random weights."""
+
+import math
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
+
+from moda_dispatch.hf import MoDAConfig, MoDAForCausalLM, MoDAModel, from_llama
+from moda_dispatch.nn import record_depth_share
+from tests.harness import DEVICE
+from tests.models import assert_same
+
+SIZES = {"vocab_size": 50, "hidden_size": 32, "intermediate_size": 24, "num_hidden_layers": 3}
+SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.2}
+SIZES |= {"pad_token_id": 0, "eos_token_id": None}
+EVERYTHING = {"qk_norm": True, "ffn_slot": True, "rotate_depth": False, "depth_bias": 0.5}
+IDS = torch.randint(1, 50, (2, 9), generator=torch.Generator().manual_seed(0)).to(DEVICE)
+SAVED = Path(__file__).parent / "saved_models"
+
+
+def build(**options):
+    torch.manual_seed(0)
+    return MoDAForCausalLM(MoDAConfig(**SIZES | EVERYTHING | options)).to(DEVICE).eval()
+
+
+def llama(**options):
+    torch.manual_seed(0)
+    return LlamaForCausalLM(LlamaConfig(**SIZES | options)).to(DEVICE).eval()
+
+
+def mask(*rows):
+    return torch.tensor([[int(x) for x in row] for row in rows], device=DEVICE)
+
+
+@pytest.mark.parametrize("options", [{}, {"use_cache": False}], ids=str)
+def test_generating_from_a_left_padded_batch(options):
+    model, padding = build(), mask("111111111", "000011111")
+    options = options | {"output_logits": True, "return_dict_in_generate": True}
+    result = model.generate(IDS, attention_mask=padding, max_new_tokens=4, **options)
+    for row, start in enumerate((0, 4)):
+        alone = model(result.sequences[row, None, start:-1]).logits[0, -4:]
+        assert_same(torch.stack(result.logits, 1)[row], alone)
+
+
+def test_beam_search_reorders_the_cache():
+    model, options = build(), {"max_new_tokens": 5, "num_beams": 3}
+    assert torch.equal(*(model.generate(IDS, use_cache=x, **options) for x in (True, False)))
+
+
+def test_padding_on_either_side():
+    model = build()
+    logits = model(IDS, mask("111110000", "001111110")).logits
+    assert_same(logits[0, :5], model(IDS[:1, :5]).logits[0])
+    assert_same(logits[1, 2:8], model(IDS[1:, 2:8]).logits[0])
+
+
+def test_sequences_packed_by_their_positions():
+    model = build()
+    positions = torch.tensor([[0, 1, 2, 3, 0, 1, 2, 3, 4]], device=DEVICE)
+    apart = torch.cat([model(piece).logits for piece in IDS.split([4, 5], 1)], 1)
+    assert_same(model(IDS, position_ids=positions).logits, apart)
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_gradient_checkpointing(reentrant):
+    grads, calls = [], []
+    for enabled in (False, True):
+        model = build(post_norm=True).train()
+        model.model.layers[1].attention.register_forward_pre_hook(lambda *_: calls.append(1))
+        if enabled:
+            model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+        model(IDS, labels=IDS).loss.backward()
+        grads.append({name: x.grad for name, x in model.named_parameters()})
+    assert len(calls) == 3
+    assert_same(*grads)
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_saving_and_loading_through_the_auto_classes(tied, tmp_path):
+    model = build(tie_word_embeddings=tied, post_norm=True)
+    for weight in model.parameters():
+        weight.detach().mul_(1.1)
+    model.save_pretrained(tmp_path)
+    loaded = AutoModelForCausalLM.from_pretrained(tmp_path).to(DEVICE)
+    assert type(loaded) is MoDAForCausalLM
+    assert (loaded.lm_head.weight is loaded.model.embed_tokens.weight) == tied
+    assert_same(loaded(IDS).logits, model(IDS).logits, 1e-6)
+    assert type(AutoConfig.from_pretrained(tmp_path)) is MoDAConfig
+    assert type(AutoModel.from_pretrained(tmp_path)) is MoDAModel
+
+
+def test_weights_missing_from_a_checkpoint_are_initialised(tmp_path):
+    build(qk_norm=False, depth_bias=None).save_pretrained(tmp_path)
+    layer = MoDAForCausalLM.from_pretrained(tmp_path, qk_norm=True, depth_bias=-2.0).model.layers[1]
+    assert (layer.attention.depth_bias == -2).all() and (layer.slot_k_norm.weight == 1).all()
+
+
+@pytest.mark.parametrize("folder", sorted(SAVED.iterdir()), ids=lambda x: x.name)
+def test_models_saved_by_earlier_releases_give_the_same_logits(folder):
+    model, report = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+    expected = torch.load(folder / "expected.pt")
+    assert not any(report.values())
+    assert_same(model(expected["input_ids"]).logits, expected["logits"])
+
+
+def test_outputs():
+    model = build()
+    states = model(IDS, output_hidden_states=True).hidden_states
+    assert [x.shape for x in states] == [(2, 9, 32)] * 4
+    logits, _ = model(inputs_embeds=states[0], return_dict=False, logits_to_keep=2)
+    assert_same(logits, model.lm_head(states[-1][:, -2:]))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"tie_word_embeddings": True},
+        {"attention_bias": True, "mlp_bias": True, "hidden_act": "gelu", "head_dim": 16},
+        {"rope_parameters": {"rope_type": "yarn", "rope_theta": 500.0, "factor": 4.0}},
+    ],
+    ids=lambda x: next(iter(x)),
+)
+def test_from_llama_starts_as_the_original(options):
+    original = llama(**options)
+    model = from_llama(original, ffn_slot=True)
+    before, after = (each(IDS, labels=IDS) for each in (original, model))
+    assert abs(math.exp(after.loss.item() - before.loss.item()) - 1) < 1e-3
+    assert_same(after.logits, before.logits, 1e-3)
+    after.loss.backward()
+    assert all(layer.attention.depth_bias.grad.all() for layer in model.model.layers[1:])
+    assert all(x.grad is None for x in original.parameters())
+
+
+def test_from_llama_sets_each_heads_share():
+    model = from_llama(llama(initializer_range=0.5), depth_share=0.01, input_ids=IDS)
+    with record_depth_share(model) as shares:
+        model(IDS)
+    largest = torch.stack(shares[1:]).amax((1, 2))
+    assert 0.005 < largest.min() and largest.max() < 0.02
+
+
+@pytest.mark.parametrize(
+    ("use", "error", "message"),
+    [
+        (lambda: build()(IDS, mask("110011111", "111111111")), ValueError, "padding_side"),
+        (lambda: build()(IDS, torch.ones(2, 1, 9, 9)), ValueError, "4D masks"),
+        (lambda: build()(), ValueError, "exactly one of"),
+        (lambda: build()(IDS, output_attentions=True), ValueError, "record_depth_share"),
+        (lambda: build(attention_dropout=0.1), ValueError, "attention_dropout must be 0"),
+        (lambda: from_llama(build()), TypeError, "must be a LlamaForCausalLM"),
+        (lambda: from_llama(llama(), depth_share=0), ValueError, "depth_share must be"),
+    ],
+)
+def test_bad_input(use, error, message):
+    with pytest.raises(error, match=message):
+        use()

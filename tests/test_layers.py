@@ -1,0 +1,186 @@
+"""MoDAttention, MoDABlock and KVCache."""
+
+import itertools
+
+import pytest
+import torch
+
+from moda_dispatch import moda_weights
+from moda_dispatch.nn import (
+    DepthStream,
+    KVCache,
+    MoDABlock,
+    MoDAttention,
+    Rotation,
+    record_depth_share,
+)
+from tests import models
+from tests.harness import DEVICE, HALF
+from tests.models import assert_same, concatenated, gradients, loss_of, streamed
+
+OPTIONS = [
+    {},
+    {"post_norm": True, "qk_norm": True},
+    {"rotate_depth": False, "bias": True, "depth_bias": -1.0},
+    {"causal": False, "rope_theta": None, "kv_heads": 1},
+    {"ffn_slot": False, "window": 3, "head_dim": 6, "kv_heads": 4},
+]
+
+
+@pytest.mark.parametrize("options", OPTIONS, ids=str)
+def test_blocks_match_the_papers_wiring(options):
+    stack = models.blocks(**options)
+    x = models.tokens(2, 9, like=stack)
+    assert_same(streamed(stack, x), concatenated(stack, x))
+    runs = [lambda run=run: loss_of(run(stack, x)) for run in (streamed, concatenated)]
+    assert_same(*(gradients(stack, x, run) for run in runs))
+
+
+def test_no_stream_is_no_depth():
+    stack = models.blocks(2)
+    x = models.tokens(2, 5, like=stack)
+    out, stream = stack[1](*stack[0](x))
+    assert stream is None
+    assert_same(out, concatenated(stack[1:], concatenated(stack[:1], x)))
+
+
+@pytest.mark.parametrize("rotate_depth", [True, False])
+def test_only_rotated_depth_keys_ignore_a_shift(rotate_depth):
+    stack = models.blocks(rotate_depth=rotate_depth)
+    x = models.tokens(1, 9, like=stack)
+    here, there = (
+        streamed(stack, x, rotation=Rotation.at(torch.arange(9) + n, 8)) for n in (0, 99)
+    )
+    assert ((here - there).norm() < 1e-5 * here.norm()) == rotate_depth
+
+
+@pytest.mark.parametrize("options", OPTIONS, ids=str)
+def test_packed_sequences_equal_separate_ones(options):
+    stack, offsets = models.blocks(**options), [0, 4, 4, 11]
+    x = models.tokens(11, like=stack)
+
+    def separately():
+        pieces = [x[None, begin:end] for begin, end in itertools.pairwise(offsets) if begin < end]
+        return sum(loss_of(concatenated(stack, piece)) for piece in pieces)
+
+    got = gradients(stack, x, lambda: loss_of(streamed(stack, x, cu_seqlens=torch.tensor(offsets))))
+    assert_same(got, gradients(stack, x, separately))
+
+
+def generate(stack, x, pieces, caches, **options):
+    outs = []
+    for piece in x.split(pieces, 1):
+        stream = DepthStream.empty(2 * len(stack))
+        for block, cache in zip(stack, caches, strict=True):
+            piece, stream = block(piece, stream, cache=cache, **options)
+        outs.append(piece)
+    return torch.cat(outs, 1)
+
+
+@pytest.mark.parametrize("options", [x for x in OPTIONS if "causal" not in x], ids=str)
+@pytest.mark.parametrize("reserve", [0, 64])
+@torch.inference_mode()
+def test_generation_equals_the_full_forward_pass(options, reserve):
+    stack = models.blocks(dtype=torch.float32, device=DEVICE, **options)
+    x, caches = models.tokens(2, 12, like=stack), [KVCache(reserve) for _ in stack]
+    assert_same(generate(stack, x, [4, 1, 1, 5, 1], caches), concatenated(stack, x))
+    assert caches[0].length == 12
+
+
+@torch.no_grad()
+def test_left_padding():
+    stack = models.blocks(rotate_depth=False)
+    x, caches = models.tokens(2, 9, like=stack), [KVCache() for _ in stack]
+    out = generate(stack, x, [6, 1, 2], caches, kv_start=torch.tensor([0, 4]))
+    assert_same(out[:1], concatenated(stack, x[:1]))
+    assert_same(out[1:, 4:], concatenated(stack, x[1:, 4:]))
+
+
+def test_right_padding_without_a_causal_mask():
+    stack = models.blocks(causal=False)
+    x = models.tokens(2, 9, like=stack)
+    out = streamed(stack, x, kv_end=torch.tensor([9, 4]))
+    assert_same(out[1:, :4], concatenated(stack, x[1:, :4]))
+
+
+def test_autocast_keeps_slots_narrow():
+    stack = models.blocks(dtype=torch.float32, device=DEVICE, qk_norm=True, depth_bias=0.0)
+    x = models.tokens(2, 9, like=stack)
+    with torch.autocast(DEVICE, HALF):
+        assert stack[0](x, DepthStream.empty(2))[1].dtype == HALF
+        out = streamed(stack, x)
+    assert_same(out, concatenated(stack, x), 2 * torch.finfo(HALF).eps)
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_depth_share(packed):
+    torch.manual_seed(0)
+    layer = MoDAttention(32, 4, 2, rope_theta=None, depth_bias=0.5)
+    x, y = torch.randn(2, 1, 6, 32)
+    options = {"cu_seqlens": torch.tensor([0, 6])} if packed else {}
+    with record_depth_share(layer) as shares:
+        stream = layer(x[0] if packed else x, DepthStream.empty(2), **options)[1]
+        layer(y[0] if packed else y, stream, **options)
+    layer(x)
+    q, k = (project(y).unflatten(-1, (-1, 8)) for project in (layer.q_proj, layer.k_proj))
+    _, weights = moda_weights(q, k, DepthStream.read(stream)[0], depth_bias=layer.depth_bias)
+    assert len(shares) == 2 and not shares[0].any()
+    torch.testing.assert_close(shares[1].view(1, 6, 4), weights.sum(-1).mT)
+
+
+def test_state_dict_names_and_shapes():
+    """Users' checkpoints depend on these."""
+    block = MoDABlock(48, 4, 2, ffn_slot=True, qk_norm=True, depth_bias=0.0)
+    assert {name: tuple(x.shape) for name, x in block.state_dict().items()} == {
+        "attention.depth_bias": (4,),
+        "attention.q_proj.weight": (48, 48),
+        "attention.k_proj.weight": (24, 48),
+        "attention.v_proj.weight": (24, 48),
+        "attention.o_proj.weight": (48, 48),
+        "attention.q_norm.weight": (12,),
+        "attention.k_norm.weight": (12,),
+        "attention_norm.weight": (48,),
+        "ffn.gate_proj.weight": (128, 48),
+        "ffn.up_proj.weight": (128, 48),
+        "ffn.down_proj.weight": (48, 128),
+        "ffn_norm.weight": (48,),
+        "slot_proj.weight": (48, 48),
+        "slot_k_norm.weight": (12,),
+    }
+
+
+X = torch.zeros(2, 3, 32)
+
+
+@pytest.mark.parametrize(
+    ("use", "message"),
+    [
+        (lambda: MoDABlock(32, 4, 3), "multiple of kv_heads, got 4 and 3"),
+        (lambda: MoDABlock(30, 4), "dim must be a multiple of heads"),
+        (lambda: MoDABlock(28, 4), "even head_dim"),
+        (lambda: MoDABlock(32, 4, ffn=0), "ffn must be at least 1"),
+        (lambda: MoDABlock(16, 4)(X), r"x must be \[B, T, dim\] = \[2, 3, 16\]"),
+        (lambda: MoDABlock(32, 4)(X, cu_seqlens=torch.tensor([0, 3])), r"\[total, dim\]"),
+        (lambda: MoDABlock(32, 4)(X[0], cu_seqlens=torch.tensor([0, 4])), "cu_seqlens must end"),
+        (lambda: MoDABlock(32, 4, causal=False)(X, cache=KVCache()), "needs a causal layer"),
+        (lambda: MoDABlock(32, 4)(X, kv_end=torch.tensor([1, 2])), "kv_end needs causal=False"),
+        (lambda: MoDABlock(32, 4)(X, rotation=Rotation.at(torch.arange(1), 8)), "rotation must"),
+        (lambda: MoDABlock(32, 4)(X, rotation=Rotation.at(torch.arange(3), 2)), "rotation must"),
+    ],
+)
+def test_bad_input(use, message):
+    with pytest.raises(ValueError, match=message):
+        use()
+
+
+def test_a_refused_call_leaves_the_cache_as_it_was():
+    block, cache = MoDABlock(32, 4, ffn_slot=True), KVCache()
+    with pytest.raises(RuntimeError, match="no_grad"):
+        block(X, cache=cache)
+    with torch.no_grad():
+        block(X, cache=cache)
+        with pytest.raises(ValueError, match=r"this KVCache holds .*\(2, 4, 8"):
+            block(X[:1], cache=cache)
+        with pytest.raises(ValueError, match="give each layer its own"):
+            MoDABlock(32, 4)(X, cache=cache)
+    assert cache.length == 3
