@@ -26,7 +26,8 @@ BLOCK: dict[str, Any] = {
     "qk_norm": True,
     "post_norm": True,
 }
-BATCHES = (1, 2)
+BATCHES = (1, 2, 4)
+LARGEST_LEGACY_BATCH = 2  # Concatenation's memory is quadratic in layers.
 GRADIENT_TOLERANCE = 5e-2  # between two bfloat16 runs of four layers
 
 
@@ -55,7 +56,7 @@ def _legacy(
     return rearrange(out, "b (t g) h d -> b t (h g) d", g=group), stream
 
 
-def _variants() -> dict[str, tuple[bool, dict[str, Any]]]:
+def _variants(batch: int) -> dict[str, tuple[bool, dict[str, Any]]]:
     """For each contender, whether it has depth, and what replaces `DepthStream`'s functions."""
     variants: dict[str, tuple[bool, dict[str, Any]]] = {
         "MoDA": (True, {}),
@@ -64,7 +65,7 @@ def _variants() -> dict[str, tuple[bool, dict[str, Any]]]:
     }
     if flash := contenders.peer("flash_attn.cute"):
         variants["no depth, flash-attn 4"] = False, {"attend": functools.partial(_flash, flash)}
-    if legacy := contenders.peer("legacy_moda"):
+    if batch <= LARGEST_LEGACY_BATCH and (legacy := contenders.peer("legacy_moda")):
         functions = {
             "empty": lambda capacity: [],
             "append": lambda stream, k, v: [*stream, (k.unsqueeze(2), v.unsqueeze(2))],
@@ -104,7 +105,7 @@ def _replaced(functions: dict[str, Any]) -> Iterator[None]:
 
 def check(batch: int) -> None:
     trainer, first = Trainer(4, batch), dict[bool, Tensor]()
-    for name, (depth, functions) in _variants().items():
+    for name, (depth, functions) in _variants(batch).items():
         progress(f"  checking {name}")
         trainer.backward(depth, functions)
         grads = [x.grad.flatten() for x in trainer.trunk.parameters() if x.grad is not None]
@@ -128,7 +129,7 @@ def _peak_gb(layers: int, batch: int, depth: bool, functions: dict[str, Any]) ->
 
 def _one_batch_size(batch: int) -> dict[str, Any]:
     check(batch)
-    variants = _variants()
+    variants = _variants(batch)
     memory = {name: _peak_gb(LAYERS, batch, *variant) for name, variant in variants.items()}
     trainer = Trainer(LAYERS, batch)
     steps = {name: functools.partial(trainer.step, *variant) for name, variant in variants.items()}

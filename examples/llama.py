@@ -16,6 +16,7 @@ from moda_dispatch.nn import record_depth_share
 
 BATCH, CONTEXT, HELD_OUT_ROWS = 2, 128, 8
 EVALUATE_EVERY = 20
+PULL_HELP = "added to every depth bias in each step; a head that depth hurts can push back"
 
 
 def decode(data: bytes, path: Path | None) -> str:
@@ -48,23 +49,28 @@ def optimizer_for(model: Any) -> torch.optim.Optimizer:
 
 
 def main() -> None:
-    parser = report.parser(__doc__, steps=80)
+    parser = report.parser(__doc__, steps=60)
     parser.add_argument("text", nargs="?", type=Path, help=text.TEXT_HELP)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M", help="a name or folder")
+    parser.add_argument("--pull", type=float, default=0.25, help=PULL_HELP)
     args = parser.parse_args()
     torch.set_flush_denormal(True)  # Tiny shares of attention are otherwise slow on a CPU.
     words = decode(text.read_bytes(args.text), args.text)
     report.make_folder(args.out)
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    tokens = torch.tensor(AutoTokenizer.from_pretrained(args.model)(words, verbose=False).input_ids)
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(args.model)
+        llama = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).to(device)
+    except (OSError, ValueError) as error:
+        raise SystemExit(f"cannot load the model {args.model}: {error}") from None
+    tokens = torch.tensor(tokenizer(words, verbose=False).input_ids)
     text.require_length(args.text, len(tokens), (HELD_OUT_ROWS + BATCH) * CONTEXT, "tokens")
     torch.manual_seed(args.seed)
     rows = tokens.unfold(0, CONTEXT, CONTEXT).to(device)
     held_out, seen = rows[torch.randperm(len(rows))].tensor_split([HELD_OUT_ROWS])
 
-    llama = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).to(device)
     print("converting", flush=True)
-    model = from_llama(llama).train()
+    model: Any = from_llama(llama).train()
     original, (loss, before) = evaluate(llama, held_out)[0], evaluate(model, held_out)
     del llama
     print(f"perplexity: original {math.exp(original):.4f}, MoDA copy {math.exp(loss):.4f}")
@@ -75,6 +81,9 @@ def main() -> None:
         model(batch, labels=batch, use_cache=False).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
+        # With almost no attention on depth, the gradient alone says little about its use.
+        for layer in model.model.layers[1:]:
+            layer.attention.depth_bias.detach().add_(args.pull)
         if (args.steps - step) % EVALUATE_EVERY == 0:
             curve[step], after = evaluate(model, held_out)
     print(f"perplexity after fine-tuning: {math.exp(curve[args.steps]):.4f}")

@@ -172,7 +172,7 @@ def test_bad_registrations():
 
 def test_importing_loads_no_optional_library():
     code = (
-        "import sys, moda_dispatch, moda_dispatch.compat\n"
+        "import sys, moda_dispatch, moda_dispatch.compat, moda_dispatch.nn\n"
         "print({'triton', 'flash_attn', 'transformers'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
 
 from moda_dispatch.hf import MoDAConfig, MoDAForCausalLM, MoDAModel, from_llama
@@ -61,6 +62,33 @@ def test_sequences_packed_by_their_positions():
     positions = torch.tensor([[0, 1, 2, 3, 0, 1, 2, 3, 4]], device=DEVICE)
     apart = torch.cat([model(piece).logits for piece in IDS.split([4, 5], 1)], 1)
     assert_same(model(IDS, position_ids=positions).logits, apart)
+    padded = model(IDS, mask("111111111", "011111110"), positions).logits
+    assert_same(padded[0], apart[0])
+    assert_same(padded[1, 1:4], build()(IDS[1:, 1:4], position_ids=positions[:, 1:4]).logits[0])
+    with pytest.raises(ValueError, match="a cache cannot hold"):
+        model(IDS, position_ids=positions, use_cache=True)
+
+
+def test_positions_that_skip_are_one_sequence():
+    original, positions = llama(), 2 * torch.arange(9, device=DEVICE)[None]
+    logits = (each(IDS, position_ids=positions).logits for each in (from_llama(original), original))
+    assert_same(*logits, 1e-3)
+
+
+def test_a_checkpoint_from_outside_meets_no_cache():
+    grads = []
+    for wrap in (lambda layer: layer, checkpoint_wrapper):
+        model = build().train()
+        model.model.layers[1] = wrap(model.model.layers[1])
+        model(IDS, labels=IDS).loss.backward()
+        grads.append(model.model.embed_tokens.weight.grad)
+    assert_same(*grads)
+
+
+def test_a_llama_checkpoint_is_not_loaded_as_ours(tmp_path):
+    llama().save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="convert it with from_llama"):
+        MoDAForCausalLM.from_pretrained(tmp_path)
 
 
 @pytest.mark.parametrize("reentrant", [True, False])
@@ -146,6 +174,11 @@ def test_from_llama_sets_each_heads_share():
     [
         (lambda: build()(IDS, mask("110011111", "111111111")), ValueError, "padding_side"),
         (lambda: build()(IDS, torch.ones(2, 1, 9, 9)), ValueError, "4D masks"),
+        (lambda: build()(IDS, mask("111122222", "111111111")), ValueError, "only 0 and 1"),
+        (lambda: build()(IDS, is_causal=False), ValueError, "is_causal=False"),
+        (lambda: from_llama(llama(is_causal=False)), ValueError, "is_causal=False"),
+        (lambda: build()(IDS, cu_seq_lens_q=IDS[0]), ValueError, "need position_ids"),
+        (lambda: from_llama(llama(), input_ids=IDS[0]), ValueError, r"must be \[B, T\]"),
         (lambda: build()(), ValueError, "exactly one of"),
         (lambda: build()(IDS, output_attentions=True), ValueError, "record_depth_share"),
         (lambda: build(attention_dropout=0.1), ValueError, "attention_dropout must be 0"),

@@ -1,9 +1,11 @@
 """MoDAttention, MoDABlock and KVCache."""
 
+import copy
 import itertools
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from moda_dispatch import moda_weights
 from moda_dispatch.nn import (
@@ -184,3 +186,38 @@ def test_a_refused_call_leaves_the_cache_as_it_was():
         with pytest.raises(ValueError, match="give each layer its own"):
             MoDABlock(32, 4)(X, cache=cache)
     assert cache.length == 3
+
+
+@torch.no_grad()
+def test_one_cache_cannot_serve_two_places():
+    first, second, cache = MoDAttention(32, 4), MoDAttention(32, 4), KVCache()
+    _, stream = first(X, DepthStream.empty(2), cache=cache)
+    with pytest.raises(ValueError, match="give each layer its own"):
+        first(X, stream, cache=cache)
+    with pytest.raises(ValueError, match="give each layer its own"):
+        torch.compile(second, backend="eager")(X, cache=cache)
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy])
+@torch.no_grad()
+def test_copies_of_a_cache_go_their_own_ways(duplicate):
+    stack = models.blocks(2)
+    x, caches = models.tokens(1, 6, like=stack), [KVCache(16) for _ in stack]
+    generate(stack, x[:, :4], [4], caches)
+    others = [duplicate(cache) for cache in caches]
+    generate(stack, x[:, 4:5], [1], caches)
+    generate(stack, -x[:, 4:5], [1], others)
+    assert_same(generate(stack, x[:, 5:], [1], caches), concatenated(stack, x)[:, 5:])
+
+
+def test_a_checkpoint_cannot_replay_into_a_cache():
+    layer, cache = MoDAttention(32, 4).requires_grad_(False), KVCache()
+    layer.q_proj.requires_grad_()
+    out, _ = checkpoint(layer, X, cache=cache, use_reentrant=False)
+    with pytest.raises(RuntimeError, match="would fill twice"):
+        out.sum().backward()
+
+
+def test_meta_tensors():
+    stack = models.blocks(device="meta", qk_norm=True)
+    assert streamed(stack, models.tokens(2, 5, like=stack)).shape == (2, 5, 32)

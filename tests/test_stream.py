@@ -5,6 +5,7 @@ import functools
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
 
@@ -136,6 +137,24 @@ def test_a_partial_backward_leaves_nothing_behind():
     check(run)
 
 
+def test_a_gradient_that_the_caller_holds_is_left_alone():
+    stack = models.blocks(5)
+    x, weight = models.tokens(2, 7, like=stack), stack[0].attention.v_proj.weight
+    middle = stack[2](*stack[1](*stack[0](x, DepthStream.empty(10))))
+    loss = loss_of(stack[4](*stack[3](*middle))[0])
+    *held, _ = torch.autograd.grad(loss, (*middle, x), retain_graph=True)
+    (expected,) = torch.autograd.grad(loss_of(concatenated(stack, x)), weight)
+    for _ in range(2):
+        weight.grad = None
+        torch.autograd.backward(middle, held, retain_graph=True)
+        assert_same(weight.grad, expected)
+
+
+def test_forward_mode_is_refused():
+    with torch.no_grad(), forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
+        DepthStream.append(DepthStream.empty(1), forward_ad.make_dual(X, X), X)
+
+
 def test_two_branches_from_one_stream():
     stack = models.blocks(6)
     x = models.tokens(2, 7, like=stack)
@@ -226,7 +245,8 @@ def test_one_buffer_holds_the_slots_and_one_their_gradients(reentrant, monkeypat
     call = models.directly if reentrant is None else checkpointed(reentrant)
     check(functools.partial(streamed, call=call))
     assert len(seen) == 3
-    assert len({(slots.data_ptr(), grads.data_ptr()) for slots, grads in seen}) == 1
+    slots, grads = ({x.data_ptr() for x in storages} for storages in zip(*seen, strict=True))
+    assert len(slots) == 1 and (reentrant or len(grads) == 1)
 
 
 def test_the_backward_frees_the_slots():

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM, LlamaForCausalLM
 
+from moda_dispatch import arguments
 from moda_dispatch.hf.model import MoDAConfig, MoDAForCausalLM
 from moda_dispatch.nn import record_depth_share
 
@@ -87,6 +88,10 @@ def from_llama(
         raise TypeError(f"model must be a LlamaForCausalLM, got {type(model).__name__}")
     if not 0 < depth_share <= 0.5:
         raise ValueError(f"depth_share must be above 0 and at most 0.5, got {depth_share}")
+    if input_ids is not None:
+        arguments.tensor("input_ids", input_ids, ("B", "T"))
+    if any(weight.is_meta for weight in model.parameters()):
+        raise ValueError("model must have all its weights in memory, but some are offloaded")
     settings = model.config.to_dict() | {"ffn_slot": ffn_slot, "depth_bias": 0.0}
     for name in ("model_type", "architectures", "auto_map", "_name_or_path"):
         settings.pop(name, None)

@@ -36,19 +36,35 @@ def left_padding(mask: Any, batch: int, keys: int) -> Tensor | None:
     real = mask != 0
     starts = real & ~F.pad(real, (1, 0))[:, :-1]
     first = starts.int().argmax(1)
-    has_gap, is_padded = torch.stack([(starts.sum(1) > 1).any(), first.any()]).tolist()
+    facts = [(mask != real).any(), (starts.sum(1) > 1).any(), first.any()]
+    has_other_values, has_gap, is_padded = torch.stack(facts).tolist()
+    if has_other_values:
+        raise ValueError("attention_mask must hold only 0 and 1; position_ids can pack sequences")
     if has_gap:
         raise ValueError(
             "attention_mask has a gap between real tokens. To generate from a batch, pad it on "
-            "the left: tokenizer.padding_side = 'left'"
+            "the left: tokenizer.padding_side = 'left'. If a prompt holds the pad token, pass a "
+            "mask of ones."
         )
     return first if is_padded else None
 
 
-def packed_offsets(position_ids: Tensor, batch: int) -> Tensor | None:
-    """As in transformers' own models, a position that does not follow on starts a new sequence."""
-    breaks = position_ids.diff(dim=-1) != 1
-    if not breaks.any():
+def packed_offsets(position_ids: Tensor, mask: Tensor | None, batch: int) -> Tensor | None:
+    """A real token whose position does not rise starts a new sequence. None if there is none."""
+    tokens = position_ids.shape[-1]
+    if tokens == 1:
         return None
-    starts = F.pad(breaks, (1, 0), value=True).expand(batch, -1).flatten()
+    restarts = (position_ids.diff(dim=-1) <= 0).expand(batch, -1)
+    real = torch.ones_like(position_ids) != 0 if mask is None else mask[:, -tokens:] != 0
+    if not (restarts & real[..., 1:] & real[..., :-1]).any():
+        return None
+    starts = F.pad(restarts | real.diff(dim=-1), (1, 0), value=True).flatten()
     return F.pad(starts.nonzero().flatten(), (0, 1), value=len(starts))
+
+
+def refuse_other_masks(options: dict[str, Any], position_ids: Tensor | None) -> None:
+    """Llama's other ways to change its mask, which would otherwise go unnoticed."""
+    if options.get("is_causal") is False:
+        raise ValueError("is_causal=False is not supported")
+    if options.get("cu_seq_lens_q") is not None and position_ids is None:
+        raise ValueError("packed sequences need position_ids, and not only cu_seq_lens_q")

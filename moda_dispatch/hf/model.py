@@ -30,6 +30,12 @@ class MoDAConfig(LlamaConfig):
     rotate_depth: bool = True
     depth_bias: float | None = None
 
+    @classmethod
+    def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
+        if (kind := config_dict.get("model_type", cls.model_type)) != cls.model_type:
+            raise ValueError(f"this is a {kind} model, not a MoDA one: convert it with from_llama")
+        return super().from_dict(config_dict, **kwargs)
+
 
 class MoDALayer(MoDABlock, GradientCheckpointingLayer):
     def __init__(self, config: MoDAConfig, index: int) -> None:
@@ -53,6 +59,7 @@ class MoDAPreTrainedModel(PreTrainedModel):
     config_class = MoDAConfig
     base_model_prefix = "model"
     supports_gradient_checkpointing = True
+    _supports_sdpa = True  # Scripts ask for it by habit. MODA_BACKEND is what chooses.
     _no_split_modules: ClassVar = ["MoDALayer"]
 
     @torch.no_grad()
@@ -98,21 +105,26 @@ class MoDAModel(MoDAPreTrainedModel):
         x = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
         batch, tokens, _ = shape = x.shape
         cache = past_key_values if cache is None else cache
-        replayed = self.gradient_checkpointing and self.training and torch.is_grad_enabled()
-        if replayed and cache is not None:
+        training = self.training and torch.is_grad_enabled()
+        checkpointed = training and self.gradient_checkpointing
+        if checkpointed and cache is not None:
             raise ValueError("a cache cannot be used with gradient checkpointing")
         past = 0 if cache is None else int(cache.get_seq_length())
 
+        inputs.refuse_other_masks(vars(self.config) | kwargs, position_ids)
         kv_start = offsets = None
         if attention_mask is not None:
             kv_start = inputs.left_padding(attention_mask, batch, past + tokens)
-        elif position_ids is not None and cache is None:
-            offsets = inputs.packed_offsets(position_ids, batch)
         if position_ids is None:
             position_ids = torch.arange(past, past + tokens, device=x.device)[None]
             position_ids = position_ids if kv_start is None else position_ids - kv_start[:, None]
-        use_cache = self.config.use_cache if use_cache is None else use_cache
-        if use_cache and cache is None and offsets is None and not replayed:
+        elif (offsets := inputs.packed_offsets(position_ids, attention_mask, batch)) is not None:
+            if use_cache or cache is not None:
+                raise ValueError("position_ids pack several sequences, which a cache cannot hold")
+            kv_start = None
+        if use_cache is None:
+            use_cache = self.config.use_cache and not training and offsets is None
+        if use_cache and cache is None and not checkpointed:
             cache = DynamicCache(config=self.config)
         # Llama lists each angle twice.
         angles = [part.chunk(2, -1)[0] for part in self.rotary_emb(x, position_ids)]
@@ -124,7 +136,7 @@ class MoDAModel(MoDAPreTrainedModel):
         if output_hidden_states is None:
             output_hidden_states = self.config.output_hidden_states
         states = []
-        for index, layer in enumerate(self.layers):
+        for index, layer in enumerate(self.layers[: self.config.num_hidden_layers]):
             if output_hidden_states:
                 states.append(x.view(shape))
             layer_cache = None if cache is None else inputs.LayerCache(cache, index, past)

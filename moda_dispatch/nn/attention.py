@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from moda_backends import autocast
 from moda_dispatch import arguments
 from moda_dispatch.nn.cache import KVCache
 from moda_dispatch.nn.context_parallel import ContextParallel
@@ -18,7 +19,7 @@ class HeadNorm(nn.RMSNorm):
     """Stays in its input's dtype under autocast, which would otherwise widen q and k."""
 
     def forward(self, x: Tensor) -> Tensor:
-        with torch.autocast(x.device.type, enabled=False):
+        with autocast.off(x.device):
             return F.rms_norm(x, self.normalized_shape, self.weight.to(x.dtype), self.eps)
 
 
@@ -141,7 +142,8 @@ class MoDAttention(nn.Module):
         Args:
             x: [B, T, dim], or [total, dim] with `cu_seqlens`.
             stream: from `DepthStream.empty` or the layer before. None is attention with no depth.
-            rotation: replaces the default positions, and spares each layer from computing them.
+            rotation: replaces the default positions, which allow for the arguments below, and
+                spares each layer from computing them.
             cu_seqlens: the offsets of packed sequences.
             kv_start: [B], the amount of left padding.
             kv_end: [B], each sample's length before right padding, for layers that are not causal.
@@ -163,7 +165,7 @@ class MoDAttention(nn.Module):
             q, k = rotate(q, rotation), rotate(k, rotation)
         slot = (k if self.rotate_depth else slot_k), v
         if cache is not None:
-            cache.claim(self)
+            cache.claim(self, stream)
             k, v = cache.extend(k, v)
 
         options: dict[str, Any] = {"causal": self.causal, "window": self.window}

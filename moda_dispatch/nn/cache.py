@@ -1,9 +1,13 @@
 """Keeps a layer's sequence keys and values between steps of generation."""
 
+import copy
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from moda_dispatch import arguments
+from moda_dispatch.nn import slot_store
 
 
 class KVCache:
@@ -16,15 +20,28 @@ class KVCache:
     def __init__(self, reserve: int = 0) -> None:
         self._reserve = arguments.integer("reserve", reserve, 0)
         self._memory: Tensor | None = None  # [2, B, capacity, Hkv, D]
-        self._owner: int | None = None
+        self._owner: object = None
+        self._depth: int | None = None
         self.length = 0
 
-    def claim(self, layer: object) -> None:
-        if torch.compiler.is_compiling():  # An id would tie each graph to one layer.
-            return
-        if self._owner not in (None, id(layer)):
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_owner": None}
+
+    def __copy__(self) -> "KVCache":
+        """Two caches cannot share the room that both would write to next."""
+        return copy.deepcopy(self)
+
+    def claim(self, layer: object, stream: Tensor | None) -> None:
+        """Refuses a second user, and a second write of the same tokens."""
+        depth = self._depth
+        if not torch.compiler.is_compiling():
+            if slot_store.in_backward():
+                raise RuntimeError("a cache cannot be used with checkpointing: it would fill twice")
+            depth = 0 if stream is None else slot_store.count(stream)
+        another_layer = self._owner is not None and self._owner is not layer
+        if another_layer or (self._depth is not None and self._depth != depth):
             raise ValueError("this KVCache belongs to another layer: give each layer its own")
-        self._owner = id(layer)
+        self._owner, self._depth = layer, depth
 
     def extend(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         """Adds [B, T, Hkv, D] keys and values, and returns all of them so far."""

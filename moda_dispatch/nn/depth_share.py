@@ -7,16 +7,20 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._compile import _disable_dynamo
 
 from moda_dispatch.moda import depth_attention, moda_attention, moda_attention_varlen
 from moda_dispatch.nn import slot_store
 from moda_dispatch.nn.attention import MoDAttention
 
 
+@_disable_dynamo
 @torch.no_grad()
 def _observe(
     shares: list[Tensor], stream: Tensor | None, q: Tensor, k: Tensor, v: Tensor, options: Any
 ) -> None:
+    if slot_store.in_backward():  # a checkpoint's replay
+        return
     if stream is None or slot_store.is_empty(stream):
         shares.append(q.new_zeros(q.shape[:-1], dtype=torch.float32))
         return

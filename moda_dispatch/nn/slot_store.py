@@ -16,7 +16,8 @@ from torch import Tensor
 
 _LOST = (
     "this DepthStream has lost its slots, because it was copied, cast, sliced, offloaded or moved "
-    "to another device. Pass it from block to block as it is."
+    "to another device. Pass it from block to block as it is, with no activation offloading, and "
+    "no output_dtype in FSDP's mixed precision."
 )
 _UNTRACKED = (
     "this DepthStream was written inside a reentrant checkpoint or another autograd.Function that "
@@ -29,7 +30,7 @@ REPLACED = (
 )
 
 
-def _in_backward() -> bool:
+def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
@@ -37,7 +38,7 @@ def _in_backward() -> bool:
 class _Buffer:
     memory: Tensor  # [B, T, capacity, 2, Hkv, D]
     filled: int = 0
-    from_replay: bool = field(default_factory=_in_backward)
+    from_replay: bool = field(default_factory=in_backward)
 
 
 @dataclass
@@ -104,7 +105,7 @@ def append(handle: Tensor, k: Tensor, v: Tensor, grad_enabled: bool, requires_gr
         slots = _successor(handle, grad_enabled, requires_grad)
     buffer = slots.buffer
     taken = bool(slots.loose) or buffer.filled > slots.stored
-    if not taken and not buffer.from_replay and _in_backward():
+    if not taken and not buffer.from_replay and in_backward():
         raise RuntimeError(REPLACED)  # A true replay finds the slot that the forward wrote.
     if count(handle) == (capacity := buffer.memory.shape[2]):
         raise ValueError(f"this DepthStream is full: its capacity is {capacity} slots")

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._compile import _disable_dynamo
+from torch.autograd import forward_ad
 
 from moda_backends import ops
 from moda_backends.ops import CALL_SCHEMA, CALL_TENSORS, DepthGrads, Upstream
@@ -54,7 +55,9 @@ def _differentiable(operator: Any, run: Function, save: Function, backward: Func
         args = (*args, torch.is_grad_enabled(), args[0].requires_grad)
         if not ops.is_eager(args):
             return operator(*args)
-        return Stream.apply(*args) if torch.is_grad_enabled() else run(*args)
+        # The Function is also what refuses forward-mode differentiation.
+        watched = torch.is_grad_enabled() or forward_ad._current_level >= 0
+        return Stream.apply(*args) if watched else run(*args)
 
     return apply
 
@@ -160,11 +163,25 @@ def _gradients(
 
 
 def _gradients_out_of_place(addend: Tensor | None, out: Tensor, *args: Any) -> list[Tensor]:
-    """A compiled graph copies a gradient before it changes it. This moves no more than in place."""
+    """Moves no more bytes than in place. A compiled graph would copy a gradient to change it."""
     total = None
     if addend is not None:
-        total = torch.empty_like(addend) if out.shape[1] == addend.shape[1] else addend.clone()
+        unwritten_may_matter = out.shape[1] != addend.shape[1] or torch.is_anomaly_enabled()
+        total = addend.clone() if unwritten_may_matter else torch.empty_like(addend)
     return _gradients(total, addend, out, *args)
+
+
+def _eager_gradients(addend: Tensor | None, *args: Any) -> list[Tensor]:
+    """In place if no caller can hold the gradient: this backward made it, and returns none."""
+    if addend is None:
+        return _gradients(None, None, *args)
+    backward_id = torch._C._current_graph_task_id()
+    ours = getattr(addend.untyped_storage(), "moda_backward", None) == backward_id
+    if ours and torch.autograd._is_checkpoint_valid():
+        return _gradients(addend, addend, *args)
+    grads = _gradients_out_of_place(addend, *args)
+    grads[-1].untyped_storage().moda_backward = backward_id  # type: ignore[attr-defined]
+    return grads
 
 
 def _fake_gradients(addend: Tensor | None, *args: Any) -> list[Tensor]:
@@ -204,7 +221,7 @@ def _attend_backward(
         total = total.contiguous()
     dout = torch.zeros_like(out) if dout is None else dout
     args: tuple[Any, ...] = (total, out, lse, dout, handle, *ctx.where, *tensors, *ctx.options)
-    dq, dk, dv, *rest = _gradients(total, *args) if ops.is_eager(args[1:]) else _gradients_op(*args)
+    dq, dk, dv, *rest = (_eager_gradients if ops.is_eager(args[1:]) else _gradients_op)(*args)
     # Detached, because a reentrant checkpoint copies a gradient that others still refer to.
     total = None if total is None else rest.pop().detach()
     grads = (total, None, None, dq, dk, dv, None, None, *rest)
