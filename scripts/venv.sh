@@ -5,6 +5,6 @@ source .venv/bin/activate
 stamp=".venv/installed$1"
 if ! cmp -s pyproject.toml "$stamp"; then
   echo "Installing into .venv. PyTorch can take a few minutes." >&2
-  pip install --editable ".$1" >&2
+  pip install --no-compile --editable ".$1" >&2
   cp pyproject.toml "$stamp"
 fi

@@ -1,6 +1,7 @@
 """Compiles what the launchers would launch, for a GPU that is not here.
 
-Run as `python -m tests.offline TARGET`. It prints a JSON line for each kernel that it compiles.
+Run as `python -m tests.offline TARGET {binary,layout} JOB...`. Each kernel gets a JSON line.
+`layout` stops once shared memory is laid out, which takes a fifth of the time.
 """
 
 import contextlib
@@ -11,6 +12,7 @@ from unittest import mock
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia import compiler as nvidia
 
 from moda_backends.gpu import Gpu
 from moda_backends.ops import DepthGrads, Upstream, empty_results
@@ -25,9 +27,29 @@ GPUS = {
 }
 
 
+class LaidOut(BaseException):
+    pass
+
+
+@contextlib.contextmanager
+def stopping_at_the_layout():
+    lower = nvidia.CUDABackend.make_llir
+
+    def lay_out(backend, module, *args):
+        def stop(passes_so_far, *_):
+            passes_so_far.run(module, "layout")
+            raise LaidOut(module.get_int_attr("ttg.shared"))
+
+        with mock.patch.object(nvidia.nvidia.passes.ttgpuir, "add_to_llvmir", stop):
+            return lower(backend, module, *args)
+
+    with mock.patch.object(nvidia.CUDABackend, "make_llir", lay_out):
+        yield
+
+
 @contextlib.contextmanager
 def compiling_for(gpu):
-    """Launches compile and do not run. Yields the distinct kernels that they produce."""
+    """Launches compile and do not run. Yields each distinct kernel's name and shared memory."""
     driver = mock.Mock()
     driver.get_current_target.return_value = GPUTarget("cuda", gpu.capability, 32)
     driver.get_current_device.return_value = gpu
@@ -35,8 +57,12 @@ def compiling_for(gpu):
     run, kernels = triton.JITFunction.run, {}
 
     def compile_only(function, *args, grid, warmup, **kwargs):
-        kernel = run(function, *args, grid=grid, warmup=True, **kwargs)
-        kernels[kernel.hash] = (f"{function.__module__.split('.')[-1]}.{kernel.name}", kernel)
+        try:
+            kernel = run(function, *args, grid=grid, warmup=True, **kwargs)
+            key, shared = kernel.hash, kernel.metadata.shared
+        except LaidOut as stopped:
+            key, (shared,) = len(kernels), stopped.args
+        kernels[key] = (f"{function.__module__.split('.')[-1]}.{function.__name__}", shared)
 
     with (
         mock.patch.object(triton.JITFunction, "run", compile_only),
@@ -69,7 +95,7 @@ def half_tiles(dtype=torch.bfloat16):
         sequence.forward(make_call(dim, dtype, tq=1, tk=4096))
         wide = make_call(dim, dtype, group=128)
         out, lse = depth.forward(wide, empty_results(wide))
-        grads = DepthGrads(wide.depth_k, wide.depth_v, None)
+        grads = DepthGrads(wide.depth_k, wide.depth_v, None, (wide.depth_k, wide.depth_v))
         depth.backward(wide, Upstream(out, lse, out, None), grads, out)
 
 
@@ -93,8 +119,10 @@ def changing_sizes():
 
 
 if __name__ == "__main__":
-    with compiling_for(GPUS[sys.argv[1]]) as compiled:
-        for name in sys.argv[2:]:
-            globals()[name]()
-    for name, kernel in compiled.values():
-        print(json.dumps({"name": name, "shared": kernel.metadata.shared}))
+    target, extent, *jobs = sys.argv[1:]
+    stopping = {"binary": contextlib.nullcontext, "layout": stopping_at_the_layout}[extent]
+    with compiling_for(GPUS[target]) as compiled, stopping():
+        for job in jobs:
+            globals()[job]()
+    for name, shared in compiled.values():
+        print(json.dumps({"name": name, "shared": shared}))

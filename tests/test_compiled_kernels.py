@@ -19,10 +19,10 @@ KERNELS = {
 }
 
 
-def compile_for(target, job):
+def compile_for(target, extent, *jobs):
     """In a process of its own, since one process cannot both interpret and compile."""
     environment = {name: x for name, x in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "tests.offline", target, job]
+    command = [sys.executable, "-m", "tests.offline", target, extent, *jobs]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     kernels = [json.loads(line) for line in done.stdout.splitlines()]
@@ -31,17 +31,20 @@ def compile_for(target, job):
 
 
 @pytest.mark.parametrize("target", SHARED_MEMORY)
-@pytest.mark.parametrize("job", ["half_tiles", "float32_tiles"])
-def test_every_tile_fits_in_shared_memory(target, job):
-    assert [x for x in compile_for(target, job) if x["shared"] > SHARED_MEMORY[target]] == []
+def test_every_tile_fits_in_shared_memory(target):
+    kernels = compile_for(target, "layout", "half_tiles", "float32_tiles")
+    assert max(x["shared"] for x in kernels) > 32_768
+    assert [x for x in kernels if x["shared"] > SHARED_MEMORY[target]] == []
 
 
 @pytest.mark.parametrize("target", ["sm80", "sm90", "sm100"])
 def test_every_option_compiles(target):
-    assert max(x["shared"] for x in compile_for(target, "every_option")) <= SHARED_MEMORY[target]
+    kernels = compile_for(target, "binary", "every_option")
+    assert max(x["shared"] for x in kernels) <= SHARED_MEMORY[target]
 
 
 def test_changing_sizes_compile_a_bounded_number_of_kernels():
-    counts = collections.Counter(x["name"] for x in compile_for("sm90", "changing_sizes"))
+    kernels = compile_for("sm90", "binary", "changing_sizes")
+    counts = collections.Counter(x["name"] for x in kernels)
     # The second is for a result that is split into parts.
     assert max(counts.values()) <= 2

@@ -60,5 +60,6 @@ def launch(
             KEYS=tiles.keys,
             num_warps=tiles.warps,
             num_stages=tiles.stages,
+            enable_fp_fusion=True,  # Triton 3.10 turns it off by default.
             **constants,
         )

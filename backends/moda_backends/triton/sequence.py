@@ -91,7 +91,7 @@ def forward(call: MoDACall, tiles: Tiles | None = None) -> tuple[Tensor, Tensor]
     if parts > 1:
         tensors = (rows(partial_out), partial_lse, rows(out), lse)
         sizes = (batch, parts, tokens, q_heads, out.shape[3], MAX_PARTS)
-        kernels.combine[(lse.numel(),)](*tensors, *sizes)
+        kernels.combine[(lse.numel(),)](*tensors, *sizes, enable_fp_fusion=True)
     return out, lse
 
 
