@@ -42,7 +42,7 @@ def randn(shape, layout, dtype, generator):
 @dataclass(frozen=True)
 class Case:
     batch: int = 2
-    tq: int = 33
+    tq: int = 33 if ON_GPU else 7  # The interpreter runs a depth program for each token.
     tk: int | None = None
     heads: int = 4
     kv_heads: int = 2

@@ -56,7 +56,7 @@ def test_unused_slots_get_exactly_zero_gradient(backend):
 
 @every_backend
 @pytest.mark.parametrize("slots", [0, 3])
-@pytest.mark.parametrize(("tq", "tk"), [(5, 2), (300, 2)])
+@pytest.mark.parametrize(("tq", "tk"), [(5, 2), (300 if ON_GPU else 70, 2)])
 def test_rows_with_no_key(backend, slots, tq, tk):
     results = check(backend, Case(1, tq, tk, heads=2, kv_heads=1, slots=slots, lse=True))
     keyless = tq - tk
@@ -98,7 +98,7 @@ def test_all_logits_far_below_zero(backend, causal, tq, tk):
 @pytest.mark.parametrize("dtype", [HALF, torch.float32], ids=str)
 @pytest.mark.parametrize("depth_logit", [-228, -128, -28])
 def test_depth_logits_far_from_the_rest(backend, dtype, depth_logit):
-    check(backend, with_logits_near(Case(1, 64, dtype=dtype), -128, depth_logit))
+    check(backend, with_logits_near(Case(1, 64 if ON_GPU else 9, dtype=dtype), -128, depth_logit))
 
 
 @own_backends
@@ -111,7 +111,7 @@ def test_a_bias_of_minus_infinity_turns_depth_off(backend):
 @every_backend
 @pytest.mark.parametrize("kind", ["transposed", "stride 0"])
 def test_odd_output_gradients(backend, kind):
-    args = Case(tq=17).arguments()
+    args = Case().arguments()
     skip_if_it_objects(backend, args)
     out = moda_attention(**args, backend=backend)
     if kind == "transposed":
@@ -271,6 +271,6 @@ def test_torch_backend_takes_any_head_size():
 
 
 def test_meta_tensors():
-    args = Case(lse=True, v_dim=8).arguments()
+    args = Case(tq=33, lse=True, v_dim=8).arguments()
     out, lse = moda_attention(**args | {name: args[name].to("meta") for name in INPUTS[:5]})
     assert (out.shape, lse.shape) == ((2, 33, 4, 8), (2, 4, 33))

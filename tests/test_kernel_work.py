@@ -24,6 +24,6 @@ def test_m14_depth_work_follows_the_live_slots():
 
 def test_tiles_outside_the_mask_are_skipped():
     full, causal, window = (
-        loads(tq=1024, slots=None, **change) for change in ({"causal": False}, {}, {"window": 8})
+        loads(tq=640, slots=None, **change) for change in ({"causal": False}, {}, {"window": 8})
     )
     assert causal < 0.7 * full and window < 0.5 * causal

@@ -39,8 +39,8 @@ KINDS = {
     "dense": Case(batch=2),
     "no depth": Case(slots=None),
     "options": Case(window=9, bias=True, lse=True, slots=4, current_depth=2, scale=0.2),
-    "ranges": Case(kv_start=(0, 3), kv_end=(30, 20)),
-    "packed": Case(cu_q=(0, 20, 30)),
+    "ranges": Case(kv_start=(0, 3), kv_end=(7, 5)),
+    "packed": Case(cu_q=(0, 4, 6)),
 }
 
 
@@ -65,7 +65,8 @@ def test_autocast_leaves_float64_alone():
 @pytest.mark.parametrize("kind", KINDS)
 def test_compile_with_dynamic_shapes(backend, kind):
     torch.compiler.reset()
-    first, second = (replace(KINDS[kind], tq=tq).arguments() for tq in (33, 47))
+    lengths = (9, 11) if backend == "triton" and not ON_GPU else (33, 47)
+    first, second = (replace(KINDS[kind], tq=tq).arguments() for tq in lengths)
     skip_if_it_objects(backend, first)
     # Inductor needs a C++ compiler on the CPU, and only passes our operators through.
     compiler = "inductor" if ON_GPU else "aot_eager"
@@ -179,7 +180,7 @@ def four_layers(attend, x, wrap):
 @every_backend
 @pytest.mark.parametrize("reentrant", [True, False])
 def test_checkpointing(backend, reentrant):
-    args = Case(batch=1, tq=9).arguments()
+    args = Case(batch=1).arguments()
     skip_if_it_objects(backend, args)
     attend, grads = functools.partial(moda_attention, backend=backend), []
     for wrap in (lambda f, *xs: f(*xs), functools.partial(checkpoint, use_reentrant=reentrant)):

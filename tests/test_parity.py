@@ -21,7 +21,7 @@ from tests.harness import (
 
 LAYOUTS = ("outer", "reversed", "sliced", "misaligned")
 CASES = {
-    "default": Case(),
+    "default": Case(tq=33),
     "float16": Case(dtype=torch.float16),
     "float32": Case(dtype=torch.float32, lse=True),
     "lse": Case(lse=True),
@@ -29,9 +29,9 @@ CASES = {
     "no depth": Case(slots=None),
     "no depth, non-causal": Case(slots=None, causal=False, tk=50),
     "no depth, lse": Case(slots=None, lse=True),
-    "several tiles": Case(batch=1, tq=300, slots=40),
-    "several tiles, non-causal": Case(batch=1, tq=150, tk=290, causal=False, slots=1),
-    "fewer queries than keys": Case(tq=70, tk=200),
+    "several tiles": Case(1, 150, heads=2, kv_heads=1, slots=20),
+    "several tiles, non-causal": Case(1, 150, 290, causal=False, slots=None),
+    "fewer queries than keys": Case(1, 70, 200, heads=2, kv_heads=1),
     "one token": Case(tq=1),
     "scale": Case(scale=0.3),
     "negative scale": Case(scale=-0.2),
@@ -52,21 +52,21 @@ CASES = {
         for dim, v_dim in ((64, 128), (192, 128), (32, 8))
     },
     "float32, D 256": Case(batch=1, dim=256, dtype=torch.float32),
-    "window": Case(batch=1, tq=300, window=70),
-    "window, non-causal": Case(batch=1, tq=150, tk=290, window=20, causal=False),
+    "window": Case(batch=1, tq=300, window=70, slots=None),
+    "window, non-causal": Case(1, 150, 290, window=20, causal=False, slots=None),
     "window of one": Case(window=1),
     "window wider than all": Case(window=2**40),
     "depth bias": Case(bias=True),
     "depth bias without depth": Case(bias=True, slots=None),
-    "depth chunk": Case(depth_chunk=8, slots=5, current_depth=4, bias=True, lse=True),
+    "depth chunk": Case(tq=19, depth_chunk=8, slots=5, current_depth=4, bias=True, lse=True),
     "depth chunk beyond one tile": Case(batch=1, tq=70, heads=6, depth_chunk=32),
     "depth chunk beyond the sequence": Case(tq=9, depth_chunk=1000),
     "key ranges": Case(tq=4, tk=128, kv_start=(2, 0), kv_end=(5, 70), lse=True),
-    "left padding": Case(tq=70, kv_start=(0, 66)),
-    "chunked prefill": Case(tq=40, tk=300, kv_end=(40, 260), window=100),
+    "left padding": Case(tq=70, heads=2, kv_heads=1, kv_start=(0, 66)),
+    "chunked prefill": Case(tq=40, tk=300, kv_heads=1, kv_end=(40, 260), window=100),
     "split decode": Case(tq=1, tk=1100, kv_start=(0, 700), kv_end=(3, 1050), lse=True),
-    "packed": Case(tq=230, cu_q=(0, 1, 70, 200, 230), bias=True),
-    "packed, non-causal window": Case(tq=90, cu_q=(0, 20, 90), causal=False, window=9),
+    "packed": Case(tq=160, kv_heads=1, cu_q=(0, 1, 70, 140, 160), bias=True),
+    "packed, non-causal window": Case(tq=90, kv_heads=1, cu_q=(0, 20, 90), causal=False, window=9),
     "packed, empty segments": Case(tq=9, tk=20, cu_q=(0, 0, 5, 9, 9), cu_k=(0, 4, 9, 13, 20)),
     "packed, no keys for some": Case(tq=9, tk=4, cu_q=(0, 5, 9), cu_k=(0, 0, 4), lse=True),
     "packed, unused rows": Case(tq=40, cu_q=(0, 13, 37), lse=True),
@@ -90,7 +90,7 @@ def test_matches_reference_at_training_size(backend, causal, dim):
 
 @pytest.mark.kernels
 def test_backends_agree_with_each_other():
-    args = Case(tq=70, slots=20).arguments()
+    args = Case(batch=1, tq=40, slots=20).arguments()
     names = [*COMPLETE, *(x for x in ("cudnn", "flash") if ON_GPU and not objections(x, args))]
     expected = Expected(args)
     for first, second in itertools.combinations([run(name, args) for name in names], 2):

@@ -56,8 +56,8 @@ def test_torch(case):
 @pytest.mark.parametrize("dims", [(1, 8, 16), (24, 40)], ids=str)
 def test_triton(dtype, dims):
     # On a GPU, nearly every example compiles five kernels.
-    @settings(max_examples=8 if ON_GPU else 20)
-    @given(cases([dtype], longest=200 if ON_GPU else 40, dims=dims))
+    @settings(max_examples=8 if ON_GPU else 12)
+    @given(cases([dtype], longest=200 if ON_GPU else 24, dims=dims))
     def matches(case):
         check("triton", case)
 

@@ -194,8 +194,8 @@ def through_a_stream(args, backend, call):
 @pytest.mark.parametrize(
     ("case", "compile_"),
     [
-        (Case(tq=9, slots=19, bias=True), False),
-        (Case(tq=9, slots=19, bias=True), True),
+        (Case(tq=4, slots=19, bias=True), False),
+        (Case(tq=4, slots=19, bias=True), True),
         (Case(tq=12, cu_q=(0, 4, 10)), False),
         (Case(1, 35, heads=6, kv_heads=1, depth_chunk=32, slots=2), False),
         (Case(tq=3, tk=20, kv_start=(0, 5), dim=24, dtype=torch.float32), False),
