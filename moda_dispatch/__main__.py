@@ -43,7 +43,7 @@ def _milliseconds(step: Callable[[], object], on_gpu: bool) -> float:
 def main() -> int:
     on_gpu = torch.cuda.is_available()
     device, dtype = ("cuda", torch.bfloat16) if on_gpu else ("cpu", torch.float32)
-    tokens = 2048 if on_gpu else 128
+    tokens = 2048 if on_gpu else 64
     generator = torch.Generator(device).manual_seed(0)
     queries, keys, slots = (Q_HEADS,), (KV_HEADS,), (SLOTS, KV_HEADS)
     dout, *inputs = (

@@ -4,10 +4,10 @@ import itertools
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from tests.harness import HALF, ON_GPU, Case, Expected, check, objections, run
+from tests.harness import HALF, ON_GPU, Case, Expected, check, objections, run, upstream_gradients
 
 LAYOUTS = ["contiguous", "outer", "reversed", "sliced", "misaligned"]
 
@@ -52,16 +52,35 @@ def test_torch(case):
 
 
 @pytest.mark.kernels
-@pytest.mark.parametrize("dtype", [HALF, torch.float32], ids=str)
-@pytest.mark.parametrize("dims", [(1, 8, 16), (24, 40)], ids=str)
+@pytest.mark.parametrize(
+    ("dtype", "dims"),
+    [(HALF, (8, 16)), (HALF, (24, 40)), (torch.float32, (1, 8, 16)), (torch.float32, (24, 40))],
+    ids=str,
+)
 def test_triton(dtype, dims):
-    # On a GPU, nearly every example compiles five kernels.
-    @settings(max_examples=8 if ON_GPU else 12)
+    # On a GPU, nearly every example compiles five kernels. Shrinking would take minutes.
+    @settings(max_examples=8 if ON_GPU else 12, phases=[Phase.generate])
     @given(cases([dtype], longest=200 if ON_GPU else 24, dims=dims))
     def matches(case):
         check("triton", case)
 
     matches()
+
+
+@pytest.mark.kernels
+def test_a_gradient_of_six_numbers_rounds_as_in_flash_attention():
+    """Plain PyTorch's error is no yardstick for so few, so the two roundings are spelt out."""
+    args = Case(1, 3, dim=1, v_dim=8, slots=None, dtype=torch.float16).arguments()
+    results = run("triton", args)
+    q, k, v = (args[name].detach().double() for name in "qkv")
+    k, v = k.repeat_interleave(2, 2), v.repeat_interleave(2, 2)
+    dout = upstream_gradients([results["out"]], torch.float16)[0].double()
+    mask = torch.full((3, 3), -torch.inf, device=q.device).triu(1)
+    weights = (torch.einsum("bihd,bjhd->bhij", q, k) + mask).softmax(-1)
+    delta = (dout * results["out"]).sum(-1).mT[..., None]  # from the rounded output
+    dlogits = (weights * (torch.einsum("bihd,bjhd->bhij", dout, v) - delta)).half().double()
+    dk = torch.einsum("bhij,bihd->bjhd", dlogits, q).unflatten(2, (2, 2)).sum(3)
+    torch.testing.assert_close(results["dk"], dk.half())
 
 
 @pytest.mark.parametrize("backend", ["cudnn", "flash"] if ON_GPU else [])

@@ -13,12 +13,17 @@ from moda_backends.triton.tiles import DepthKernel, Tiles, ceil_div, depth_tiles
 
 
 def _launch(
-    name: DepthKernel, call: MoDACall, tiles: Tiles | None, *args: Any, **constants: Any
+    name: DepthKernel,
+    call: MoDACall,
+    tiles: Tiles | None,
+    *args: Any,
+    addends: bool = False,
+    **constants: Any,
 ) -> None:
     batch, tokens, heads, _ = call.q.shape
     kv_heads = call.k.shape[2]
     group, chunk = heads // kv_heads, min(call.depth_chunk, tokens)
-    tiles = tiles or depth_tiles(name, call.q.itemsize, head_size(call), chunk * group)
+    tiles = tiles or depth_tiles(name, call.q.itemsize, head_size(call), chunk * group, addends)
     row_tiles = ceil_div(chunk * group, tiles.rows)
     programs = batch * ceil_div(tokens, chunk) * kv_heads * row_tiles
     args += (rows(call.q), slots(call.depth_k), slots(call.depth_v), dense(call.depth_bias))
@@ -53,7 +58,8 @@ def backward(
     dbias_rows = None if grads.bias is None else torch.empty_like(lse)
     slot_grads = map(slots, (grads.keys, grads.values, *grads.addends))
     args = (rows(out), lse, rows(dout), dense(dlse), rows(dq), *slot_grads, dbias_rows)
-    _launch("backward", call, tiles, *args, ADD_TO_DQ=sequence_dq is not None)
+    addends = grads.addends[0] is not None
+    _launch("backward", call, tiles, *args, addends=addends, ADD_TO_DQ=sequence_dq is not None)
     if grads.bias is not None and dbias_rows is not None:
         grads.bias.copy_(dbias_rows.sum((0, 2)))
     return dq

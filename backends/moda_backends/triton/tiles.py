@@ -87,13 +87,16 @@ def decode_tiles(itemsize: int, head_size: int, gpu: Gpu) -> Tiles:
 
 
 @functools.cache
-def depth_tiles(kernel: DepthKernel, itemsize: int, head_size: int, rows: int) -> Tiles:
+def depth_tiles(
+    kernel: DepthKernel, itemsize: int, head_size: int, rows: int, addends: bool = False
+) -> Tiles:
     """`rows` is the number of queries that share their slots. These fit every device."""
     row_bytes = _width(head_size) * itemsize
     # Only the backward sums over rows, which is where tl.dot needs a full tile.
     least = 4 if kernel == "forward" else MIN_TILE
     rows = max(least, min(power_of_two(rows), max(MIN_TILE, 8192 // row_bytes)))
-    warps = rows * row_bytes // (8192 if kernel == "forward" else 4096)
+    # Tile bytes that a warp's registers can hold without spilling.
+    warps = rows * row_bytes // (8192 if kernel == "forward" else 2048 if addends else 4096)
     stages = 1 if itemsize == 4 else 3 if row_bytes <= 256 and rows <= MIN_TILE else 2
     # A taller tile is bound by arithmetic, and wants a warp for every 16 rows.
     return Tiles(rows, MIN_TILE, max(1, warps, rows // MIN_TILE), stages)
