@@ -171,16 +171,19 @@ def _gradients_out_of_place(addend: Tensor | None, out: Tensor, *args: Any) -> l
     return _gradients(total, addend, out, *args)
 
 
+def _claim(total: Tensor) -> None:
+    total.untyped_storage().moda_backward = torch._C._current_graph_task_id()  # type: ignore[attr-defined]
+
+
 def _eager_gradients(addend: Tensor | None, *args: Any) -> list[Tensor]:
     """In place if no caller can hold the gradient: this backward made it, and returns none."""
     if addend is None:
         return _gradients(None, None, *args)
-    backward_id = torch._C._current_graph_task_id()
-    ours = getattr(addend.untyped_storage(), "moda_backward", None) == backward_id
-    if ours and torch.autograd._is_checkpoint_valid():
+    maker = getattr(addend.untyped_storage(), "moda_backward", None)
+    if maker == torch._C._current_graph_task_id() and torch.autograd._is_checkpoint_valid():
         return _gradients(addend, addend, *args)
     grads = _gradients_out_of_place(addend, *args)
-    grads[-1].untyped_storage().moda_backward = backward_id  # type: ignore[attr-defined]
+    _claim(grads[-1])
     return grads
 
 
@@ -217,6 +220,8 @@ def _attend_backward(
         total = None
     elif total is None:
         total = out.new_zeros(handle.shape)
+        if ops.is_eager((out,)):
+            _claim(total)
     else:
         total = total.contiguous()
     dout = torch.zeros_like(out) if dout is None else dout
