@@ -55,7 +55,8 @@ class Registry:
         self.backends[name] = backend
         self.added.append(name)
 
-    def _requested(self, request: str) -> list[str]:
+    def requested(self, request: str) -> list[str]:
+        """The names that a `backend=` argument stands for, in order."""
         if not isinstance(request, str):
             raise TypeError(f"backend must be a str, got {type(request).__name__}")
         source, names = "backend", [AUTO] if request == AUTO else _names(request)
@@ -79,7 +80,7 @@ class Registry:
         return None, passed_over
 
     def select(self, call: Any, request: str) -> Backend[Any, Any]:
-        requested = self._requested(request)
+        requested = self.requested(request)
         name, passed_over = self._choose(call, requested)
         if name is None:
             raise BackendUnavailable(f"no requested backend can run this call:{_list(passed_over)}")
@@ -95,7 +96,7 @@ class Registry:
             warnings.warn(f"moda_dispatch: {message}", RuntimeWarning, stacklevel=5)
 
     def explain(self, call: Any, request: str) -> Explanation:
-        chosen, _ = self._choose(call, self._requested(request))
+        chosen, _ = self._choose(call, self.requested(request))
         objections = {name: list(each.objections(call)) for name, each in self.backends.items()}
         return Explanation(chosen, objections)
 

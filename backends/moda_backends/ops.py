@@ -80,7 +80,7 @@ def _empty_depth_grads(call: MoDACall, want_slots: bool) -> DepthGrads:
     return DepthGrads(keys, values, bias)
 
 
-def _on_device(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+def on_device(device: torch.device) -> contextlib.AbstractContextManager[Any]:
     """Kernels launch on the current GPU, which need not be the inputs'."""
     if device.type == "cuda" and device.index != torch.cuda.current_device():
         return torch.cuda.device(device)
@@ -90,7 +90,7 @@ def _on_device(device: torch.device) -> contextlib.AbstractContextManager[Any]:
 def _guarded(run: Callable[..., Any]) -> Callable[..., Any]:
     def guarded(call: MoDACall, *args: Any) -> Any:
         device = call.q.device
-        with _on_device(device), autocast.off(device):
+        with on_device(device), autocast.off(device):
             return run(call, *args)
 
     return guarded

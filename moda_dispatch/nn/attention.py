@@ -4,23 +4,14 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from moda_backends import autocast
 from moda_dispatch import arguments
 from moda_dispatch.nn.cache import KVCache
 from moda_dispatch.nn.context_parallel import ContextParallel
-from moda_dispatch.nn.rotary import Rotation, packed_positions, rotate
+from moda_dispatch.nn.heads import HeadNorm, norm_and_rotate, rotated
+from moda_dispatch.nn.rotary import Rotation, packed_positions
 from moda_dispatch.nn.stream import DepthStream
-
-
-class HeadNorm(nn.RMSNorm):
-    """Stays in its input's dtype under autocast, which would otherwise widen q and k."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        with autocast.off(x.device):
-            return F.rms_norm(x, self.normalized_shape, self.weight.to(x.dtype), self.eps)
 
 
 class MoDAttention(nn.Module):
@@ -157,13 +148,14 @@ class MoDAttention(nn.Module):
             raise ValueError("kv_end needs causal=False and no window; a causal mask hides padding")
         if rotation is None:
             rotation = self.default_rotation(x, cu_seqlens, kv_start, cache, context_parallel)
-        q = self.q_norm(self.q_proj(x).unflatten(-1, (self.heads, self.head_dim)))
-        k = self.k_norm(self.k_proj(x).unflatten(-1, (self.kv_heads, self.head_dim)))
+        q = self.q_proj(x).unflatten(-1, (self.heads, self.head_dim))
+        k = self.k_proj(x).unflatten(-1, (self.kv_heads, self.head_dim))
         v = self.v_proj(x).unflatten(-1, (self.kv_heads, self.head_dim))
-        slot_k = k
-        if rotation is not None:
-            q, k = rotate(q, rotation), rotate(k, rotation)
-        slot = (k if self.rotate_depth else slot_k), v
+        q = norm_and_rotate(q, self.q_norm, rotation, self.backend)
+        k = norm_and_rotate(k, self.k_norm, rotation if self.rotate_depth else None, self.backend)
+        slot = k, v
+        if not self.rotate_depth:
+            k = rotated(k, rotation, self.backend)
         if cache is not None:
             cache.claim(self, stream)
             k, v = cache.extend(k, v)

@@ -6,10 +6,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from moda_dispatch import arguments
-from moda_dispatch.nn.attention import HeadNorm, MoDAttention
+from moda_dispatch.nn.attention import MoDAttention
 from moda_dispatch.nn.cache import KVCache
 from moda_dispatch.nn.context_parallel import ContextParallel
-from moda_dispatch.nn.rotary import Rotation, rotate
+from moda_dispatch.nn.heads import HeadNorm, norm_and_rotate
+from moda_dispatch.nn.rotary import Rotation
 from moda_dispatch.nn.stream import DepthStream
 
 
@@ -102,9 +103,8 @@ class MoDABlock(nn.Module):
         ffn_input = x if self.post_norm else self.ffn_norm(x)
         if stream is not None and self.slot_proj is not None:
             k, v = self.slot_proj(ffn_input).unflatten(-1, (2, -1, attention.head_dim)).unbind(-3)
-            k = self.slot_k_norm(k)
-            if rotation is not None and attention.rotate_depth:
-                k = rotate(k, rotation)
+            slot_rotation = rotation if attention.rotate_depth else None
+            k = norm_and_rotate(k, self.slot_k_norm, slot_rotation, attention.backend)
             stream = DepthStream.append(stream, k, v)
         x = x + self.ffn(ffn_input)
         return self.ffn_norm(x) if self.post_norm else x, stream

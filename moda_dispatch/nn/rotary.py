@@ -20,11 +20,15 @@ class Rotation(NamedTuple):
         return Rotation(angles.cos(), angles.sin())
 
 
-def rotate(x: Tensor, rotation: Rotation) -> Tensor:
+def check_rotation(x: Tensor, rotation: Rotation) -> None:
     """x is [..., T, H, D]."""
     fits = (*x.shape[:-2], x.shape[-1] // 2)
-    if (given := tuple(rotation[0].shape)) not in (fits, fits[-2:], (1, *fits[-2:])[-len(fits) :]):
-        raise ValueError(f"rotation must be [..., T, D/2] = {list(fits)}, got {list(given)}")
+    for part in rotation:
+        if (given := tuple(part.shape)) not in (fits, fits[-2:], (1, *fits[-2:])[-len(fits) :]):
+            raise ValueError(f"rotation must be [..., T, D/2] = {list(fits)}, got {list(given)}")
+
+
+def rotate(x: Tensor, rotation: Rotation) -> Tensor:
     cos, sin = (part.to(x.dtype).unsqueeze(-2) for part in rotation)
     first, second = x.chunk(2, -1)
     halves = (first * cos).addcmul(second, sin, value=-1), (second * cos).addcmul(first, sin)

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Iterator
 
 import torch
+from torch import Tensor
 
 from moda_backends import compiling
 from moda_backends.gpu import describe
@@ -14,6 +15,7 @@ MAX_HEAD_SIZE = 256
 # Positions and program numbers are 32-bit; memory offsets are not.
 MAX_TOKENS = 2**28
 MAX_QUERY_ROWS = 2**31 - 1
+DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
 @functools.cache
@@ -46,9 +48,16 @@ def objections(call: MoDACall) -> Iterator[str]:
     _, keys, _, v_dim = call.v.shape
     if reason := device_objection(q.device, q.dtype == torch.bfloat16):
         yield reason
-    if q.dtype not in (torch.bfloat16, torch.float16, torch.float32):
+    if q.dtype not in DTYPES:
         yield f"needs float16, bfloat16 or float32, got {q.dtype}"
     if dim > MAX_HEAD_SIZE or v_dim > MAX_HEAD_SIZE:
         yield f"needs head sizes up to {MAX_HEAD_SIZE}, got {int(dim)} and {int(v_dim)}"
     if tokens > MAX_TOKENS or keys > MAX_TOKENS or batch * tokens * heads > MAX_QUERY_ROWS:
         yield "needs at most 2^28 tokens in a row of the batch, and under 2^31 query rows in all"
+
+
+def can_transform_heads(x: Tensor) -> bool:
+    """Whether `heads.NormAndRotate` takes x, of [..., T, H, D]."""
+    dim = x.shape[-1]
+    fits = dim % 2 == 0 and dim <= MAX_HEAD_SIZE and x.shape[:-1].numel() <= MAX_QUERY_ROWS
+    return fits and x.dtype in DTYPES and not device_objection(x.device, x.dtype == torch.bfloat16)

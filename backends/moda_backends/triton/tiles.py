@@ -102,6 +102,11 @@ def depth_tiles(
     return Tiles(rows, MIN_TILE, max(1, warps, rows // MIN_TILE), stages)
 
 
+def head_rows(head_size: int) -> int:
+    """Heads that one program normalises and rotates."""
+    return 2048 // _width(head_size)
+
+
 def heads_per_tile(group: int, rows: int) -> int:
     """The most heads of a group that a tile can hold with none of its rows wasted."""
     return min(group & -group, rows)

@@ -1,0 +1,106 @@
+"""The fused norm and rotation of heads, against float64."""
+
+from unittest import mock
+
+import pytest
+import torch
+
+from moda_backends.triton import heads as fused
+from moda_dispatch.nn import Rotation
+from moda_dispatch.nn.heads import HeadNorm, norm_and_rotate
+from tests import models
+from tests.harness import DEVICE, HALF, randn
+from tests.models import assert_same, concatenated, gradients, loss_of, streamed
+
+pytestmark = pytest.mark.kernels
+
+
+@pytest.fixture
+def launches():
+    with mock.patch.object(fused, "forward", wraps=fused.forward) as spy:
+        yield spy
+
+
+def by_definition(x, norm, rotation):
+    if isinstance(norm, HeadNorm):
+        x = x * (x.square().mean(-1, keepdim=True) + norm.eps).rsqrt() * norm.weight.double()
+    if rotation is None:
+        return x
+    turn = torch.complex(*(part.double() for part in rotation))[..., None, :]
+    turned = torch.complex(*x.chunk(2, -1)) * turn
+    return torch.cat([turned.real, turned.imag], -1)
+
+
+def check(shape, dtype=HALF, layout="contiguous", positions=(), eps=1e-3, learned=False):
+    """No norm if eps is None, and no rotation if `positions`, their leading shape, is None."""
+    generator = torch.Generator().manual_seed(0)
+    x, dout = (randn(shape, layout, dtype, generator) for _ in range(2))
+    norm, rotation = torch.nn.Identity(), None
+    if eps is not None:
+        norm = HeadNorm(shape[-1], eps, device=DEVICE)
+        norm.weight.detach().copy_(torch.randn(shape[-1], generator=generator))
+    if positions is not None:
+        places = torch.randint(999, (*positions, shape[-3]), generator=generator).to(DEVICE)
+        rotation = Rotation(*(x.requires_grad_(learned) for x in Rotation.at(places, shape[-1])))
+
+    def results(run, x):
+        out = run(x.requires_grad_(), norm, rotation)
+        leaves = (x, *norm.parameters(), *(rotation if learned else ()))
+        return dict(enumerate((out, *torch.autograd.grad(out, leaves, dout.to(x.dtype)))))
+
+    got = results(lambda *args: norm_and_rotate(*args, "triton"), x)
+    assert got[0].dtype == dtype
+    # One rounding of the result, or a few of float32 arithmetic.
+    tolerance = max(torch.finfo(dtype).eps / 2, 1e-6)
+    assert_same(got, results(by_definition, x.detach().double()), tolerance)
+
+
+@pytest.mark.parametrize("dtype", [HALF, torch.float32], ids=str)
+@pytest.mark.parametrize("dim", [4, 24, 64, 256])
+def test_head_sizes(dim, dtype, launches, deterministic):
+    check((2, 7, 3, dim), dtype)
+    assert launches.called
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"eps": None}, {"eps": 0}, {"positions": None}, {"positions": (1,)}, {"positions": (2,)}]
+    + [{"layout": layout} for layout in ("outer", "reversed", "sliced", "misaligned")],
+    ids=str,
+)
+def test_options_and_layouts(options, launches, deterministic):
+    check((2, 7, 3, 32), **options)
+    assert launches.called
+
+
+@pytest.mark.parametrize("shape", [(9, 2, 32), (3, 1, 1, 32), (0, 5, 2, 32)], ids=str)
+def test_packed_decoding_and_empty(shape, launches):
+    check(shape)
+    assert launches.called
+
+
+@pytest.mark.parametrize(
+    ("dim", "options"),
+    [(7, {"positions": None}), (258, {}), (32, {"learned": True}), (32, {"dtype": torch.float64})],
+    ids=["odd", "wide", "learned angles", "float64"],
+)
+def test_pytorch_takes_the_rest(dim, options, launches):
+    check((2, 3, 2, dim), **{"dtype": torch.float32} | options)
+    assert not launches.called
+
+
+@pytest.mark.parametrize("rotate_depth", [True, False])
+def test_blocks(rotate_depth, launches):
+    options = {"qk_norm": True, "rotate_depth": rotate_depth, "backend": "triton"}
+    stack = models.blocks(2, torch.float32, DEVICE, **options)
+    x = models.tokens(1, 3, like=stack)
+    got = gradients(stack, x, lambda: loss_of(streamed(stack, x)))
+    assert_same(got, gradients(stack, x, lambda: loss_of(concatenated(stack, x))))
+    assert launches.call_count == (5 if rotate_depth else 7)
+
+
+def test_asking_for_the_torch_backend_runs_no_kernel(launches, monkeypatch):
+    monkeypatch.setenv("MODA_BACKEND", "torch")
+    stack = models.blocks(2, torch.float32, DEVICE, qk_norm=True)
+    streamed(stack, models.tokens(1, 3, like=stack))
+    assert not launches.called
