@@ -14,10 +14,11 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia import compiler as nvidia
 
+from moda_backends import ledger
 from moda_backends.gpu import Gpu
 from moda_backends.ops import DepthGrads, Upstream, empty_results
 from moda_backends.protocol import MoDACall
-from moda_backends.triton import depth, sequence
+from moda_backends.triton import depth, heads, sequence
 
 GPUS = {
     "sm80": Gpu(80, 166_912, 108),
@@ -89,6 +90,19 @@ def train(call, addends=(None, None)):
     depth.backward(call, upstream, DepthGrads(*slots, call.depth_bias, addends), dq)
 
 
+def through_a_ledger(call):
+    (out, lse), slots = empty_results(call), (call.depth_k, call.depth_v)
+    grads = DepthGrads(*slots, call.depth_bias, slots, ledger.start(call))
+    depth.backward(call, Upstream(out, lse, out, None), grads, out)
+    depth.settle(grads.ledger, torch.cat(slots, 3))
+
+
+def norm_and_rotate(x):
+    angles = x.new_empty(x.shape[1], x.shape[3] // 2, dtype=torch.float32)
+    transform = heads.Transform(x.new_empty(x.shape[3]), angles, angles, 1e-6)
+    heads.backward(heads.forward(x, transform), x, transform)
+
+
 def half_tiles(dtype=torch.bfloat16):
     for dim in (64, 128, 256):
         train(make_call(dim, dtype))
@@ -97,6 +111,8 @@ def half_tiles(dtype=torch.bfloat16):
         out, lse = depth.forward(wide, empty_results(wide))
         grads = DepthGrads(wide.depth_k, wide.depth_v, None, (wide.depth_k, wide.depth_v))
         depth.backward(wide, Upstream(out, lse, out, None), grads, out)
+    through_a_ledger(make_call(256, dtype))
+    norm_and_rotate(wide.q)
 
 
 def float32_tiles():
@@ -110,12 +126,17 @@ def every_option():
     train(make_call(72, torch.float16, batch=1, group=3, **packed))
     call = make_call(16, torch.float16, kv_start=index, kv_end=index.long(), depth_chunk=32)
     train(call, addends=(call.depth_k, call.depth_v))
+    through_a_ledger(make_call(72, torch.float16, batch=1, group=3, **packed))
+    norm_and_rotate(call.q)
 
 
 def changing_sizes():
     for step, tokens in enumerate(range(100, 165)):
         options = {"batch": 1 + step % 8, "current_depth": step % 25, "causal": step % 2 == 0}
         train(make_call(64, torch.bfloat16, tq=tokens, **options))
+        call = make_call(64, torch.bfloat16, tq=tokens, slots=17 + step)
+        through_a_ledger(call)
+        norm_and_rotate(call.q)
 
 
 if __name__ == "__main__":

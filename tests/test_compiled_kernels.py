@@ -16,6 +16,9 @@ KERNELS = {
     "sequence.backward_keys",
     "depth.forward",
     "depth.backward",
+    "ledger.settle",
+    "heads.forward",
+    "heads.backward",
 }
 
 
@@ -46,5 +49,5 @@ def test_every_option_compiles(target):
 def test_changing_sizes_compile_a_bounded_number_of_kernels():
     kernels = compile_for("sm90", "binary", "changing_sizes")
     counts = collections.Counter(x["name"] for x in kernels)
-    # The second is for a result that is split into parts.
+    # The second is for a result that is split into parts, or a gradient that waits in a ledger.
     assert max(counts.values()) <= 2

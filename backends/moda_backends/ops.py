@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from moda_backends import autocast, growing
+from moda_backends.ledger import Ledger
 from moda_backends.protocol import MoDACall, MoDAResult
 
 CALL_SCHEMA = (
@@ -39,12 +40,14 @@ class DepthGrads(NamedTuple):
 
     Only the live slots are the backward's to write: the rest, and `bias`, start at zero.
     `addends`, if given, are other layers' gradients to add in. They may be the buffers themselves.
+    A `ledger` takes the gradients of its slots instead, which stay as they are in the buffers.
     """
 
     keys: Tensor | None
     values: Tensor | None
     bias: Tensor | None
     addends: tuple[Tensor, Tensor] | tuple[None, None] = (None, None)
+    ledger: Ledger | None = None
 
 
 # Both return fresh contiguous tensors: (out, lse) and (dq, dk, dv).
@@ -55,6 +58,7 @@ Backward = Callable[[MoDACall, Upstream, DepthGrads], tuple[Tensor, Tensor, Tens
 class Passes(NamedTuple):
     forward: Forward
     backward: Backward
+    takes_ledger: bool
 
 
 # By backend name, outside autograd, for callers that supply their own gradient buffers.
@@ -125,10 +129,12 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
     ctx.set_materialize_grads(False)
 
 
-def define(name: str, forward: Forward, backward: Backward) -> Callable[[MoDACall], MoDAResult]:
+def define(
+    name: str, forward: Forward, backward: Backward, takes_ledger: bool = False
+) -> Callable[[MoDACall], MoDAResult]:
     """Registers `moda_dispatch::{name}_forward` and `_backward`; returns a backend's `run`."""
 
-    passes = PASSES[name] = Passes(_guarded(forward), _guarded(backward))
+    passes = PASSES[name] = Passes(_guarded(forward), _guarded(backward), takes_ledger)
 
     def run_forward(*fields: Any) -> tuple[Tensor, Tensor]:
         return passes.forward(MoDACall(*fields))

@@ -69,5 +69,6 @@ def backend(name: str, engine: Engine) -> MoDABackend:
         name,
         lambda call: _forward(engine, call),
         lambda call, upstream, grads: _backward(engine, call, upstream, grads),
+        takes_ledger=True,
     )
     return Backend(name, run, objections)

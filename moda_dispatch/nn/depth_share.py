@@ -30,7 +30,7 @@ def _observe(
         _, sequence_lse = moda_attention(q, k, v, **mask)
     else:
         _, sequence_lse = moda_attention_varlen(q, k, v, cu_seqlens_q=offsets, **mask)
-    slots = slot_store.keys_and_values(slot_store.contents(stream))
+    slots = slot_store.keys_and_values(slot_store.contents(stream), 0, stream.shape[1])
     _, depth_lse = depth_attention(q if offsets is None else q[None], *slots, return_lse=True)
     log_odds = (depth_lse.view_as(sequence_lse) - sequence_lse).mT
     bias = options["depth_bias"]

@@ -109,14 +109,16 @@ def append(handle: Tensor, k: Tensor, v: Tensor, grad_enabled: bool, requires_gr
         raise RuntimeError(REPLACED)  # A true replay finds the slot that the forward wrote.
     if count(handle) == (capacity := buffer.memory.shape[2]):
         raise ValueError(f"this DepthStream is full: its capacity is {capacity} slots")
-    pair = (k.detach(), v.detach())
+    k, v = k.detach(), v.detach()
     if taken:
         # A checkpoint's replay, or a fork. Most replays never read the slot, so the buffer is
         # copied only if one does.
-        slots.loose += (torch.stack(pair, 2),)
+        slots.loose += (torch.stack((k, v), 2),)
     else:
         # Through .data, because autograd may hold the earlier slots, which do not change.
-        torch.stack(pair, 2, out=buffer.memory.data[:, :, slots.stored])
+        keys, values = buffer.memory.data.select(2, slots.stored).unbind(2)
+        keys.copy_(k)  # On a GPU, torch.stack is slow into a strided tensor.
+        values.copy_(v)
         buffer.filled = slots.stored = slots.stored + 1
     return _handle(slots, grad_enabled)
 
@@ -132,7 +134,9 @@ def contents(handle: Tensor) -> Tensor:
     return slots.buffer.memory[:, :, : slots.stored]
 
 
-def keys_and_values(stacked: Tensor) -> tuple[Tensor, Tensor]:
-    """Views of [B, T, L, 2, Hkv, D] as depth_k and depth_v."""
+def keys_and_values(stacked: Tensor, first_token: int, tokens: int) -> tuple[Tensor, Tensor]:
+    """Views of a run of the tokens in [B, T, L, 2, Hkv, D], as depth_k and depth_v."""
+    if tokens != stacked.shape[1]:
+        stacked = stacked.narrow(1, first_token, tokens)
     keys, values = stacked.unbind(3)
     return keys, values

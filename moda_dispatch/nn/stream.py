@@ -93,7 +93,7 @@ class DepthStream:
         _check_stream(stream)
         if slot_store.is_empty(stream):
             raise ValueError("this DepthStream has no slots to read yet")
-        return slot_store.keys_and_values(stream_ops.read(stream))
+        return slot_store.keys_and_values(stream_ops.read(stream), 0, stream.shape[1])
 
 
 def _check_stream(stream: object) -> None:
@@ -128,7 +128,7 @@ def _attend(
     _check_fit(stream, call.q, (batch, held, call.k.shape[2], dim))
 
     def with_depth(stacked: Tensor) -> MoDACall:
-        keys, values = slot_store.keys_and_values(stacked.narrow(1, first, tokens))
+        keys, values = slot_store.keys_and_values(stacked, first, tokens)
         return call._replace(depth_k=keys, depth_v=values, current_depth=stacked.shape[2])
 
     # Objections read only metadata, so they can be shown the handle, as if it were full.

@@ -14,9 +14,10 @@ from torch._compile import _disable_dynamo
 from torch.autograd import forward_ad
 
 from moda_backends import ops
-from moda_backends.ops import CALL_SCHEMA, CALL_TENSORS, DepthGrads, Upstream
+from moda_backends.ops import CALL_SCHEMA, CALL_TENSORS, Upstream
 from moda_backends.protocol import MoDACall
-from moda_dispatch.nn import slot_store
+from moda_dispatch.nn import slot_store, stream_gradients
+from moda_dispatch.nn.pending_gradient import PendingGradient
 
 Function = Callable[..., Any]
 _MODES = "bool grad_enabled, bool requires_grad"
@@ -79,7 +80,10 @@ _next_slot_op = _operator(
 
 
 def _append_backward(ctx: Any, total: Tensor) -> tuple[Tensor | None, ...]:
-    args = (total, *ctx.saved_tensors)
+    (handle,) = ctx.saved_tensors
+    args = (total, handle)
+    if isinstance(total, PendingGradient):
+        args = (total.complete_from(slot_store.count(handle)), handle)
     dk, dv = (_next_slot if ops.is_eager(args) else _next_slot_op)(*args).unbind(2)
     return total if ctx.needs_input_grad[0] else None, dk, dv, None, None
 
@@ -117,15 +121,11 @@ def read(handle: Tensor) -> Tensor:
     return copy
 
 
-def _views(stacked: Tensor, first_token: int, call: MoDACall) -> tuple[Tensor, Tensor]:
-    if call.q.shape[1] != stacked.shape[1]:
-        stacked = stacked.narrow(1, first_token, call.q.shape[1])
-    return slot_store.keys_and_values(stacked)
-
-
 def _with_slots(handle: Tensor, first_token: int, fields: tuple[Any, ...]) -> MoDACall:
     call = MoDACall(*fields)
-    keys, values = _views(slot_store.contents(handle), first_token, call)
+    keys, values = slot_store.keys_and_values(
+        slot_store.contents(handle), first_token, call.q.shape[1]
+    )
     return call._replace(depth_k=keys, depth_v=values, current_depth=keys.shape[2])
 
 
@@ -139,9 +139,7 @@ def _fake_attend(handle: Tensor, backend: str, first_token: int, *rest: Any) -> 
     return *ops.empty_results(MoDACall(*rest[:-2])), slot_store.fake_handle(handle, handle.shape)
 
 
-def _gradients(
-    total: Tensor | None,
-    addend: Tensor | None,
+def _attention(
     out: Tensor,
     lse: Tensor,
     dout: Tensor,
@@ -149,42 +147,9 @@ def _gradients(
     backend: str,
     first_token: int,
     *fields: Any,
-) -> list[Tensor]:
-    """Writes `addend` plus the slots' gradients to `total`. Returns the gradients that exist."""
-    call = _with_slots(handle, first_token, fields)
-    dbias = None if call.depth_bias is None else torch.zeros_like(call.depth_bias)
-    grads = DepthGrads(None, None, dbias)
-    if total is not None and addend is not None:
-        targets = _views(total, first_token, call)
-        addends = targets if addend is total else _views(addend, first_token, call)
-        grads = DepthGrads(*targets, dbias, addends)
-    sequence = ops.PASSES[backend].backward(call, Upstream(out, lse, dout, None), grads)
-    return [grad for grad in (*sequence, dbias, total) if grad is not None]
-
-
-def _gradients_out_of_place(addend: Tensor | None, out: Tensor, *args: Any) -> list[Tensor]:
-    """Moves no more bytes than in place. A compiled graph would copy a gradient to change it."""
-    total = None
-    if addend is not None:
-        unwritten_may_matter = out.shape[1] != addend.shape[1] or torch.is_anomaly_enabled()
-        total = addend.clone() if unwritten_may_matter else torch.empty_like(addend)
-    return _gradients(total, addend, out, *args)
-
-
-def _claim(total: Tensor) -> None:
-    total.untyped_storage().moda_backward = torch._C._current_graph_task_id()  # type: ignore[attr-defined]
-
-
-def _eager_gradients(addend: Tensor | None, *args: Any) -> list[Tensor]:
-    """In place if no caller can hold the gradient: this backward made it, and returns none."""
-    if addend is None:
-        return _gradients(None, None, *args)
-    maker = getattr(addend.untyped_storage(), "moda_backward", None)
-    if maker == torch._C._current_graph_task_id() and torch.autograd._is_checkpoint_valid():
-        return _gradients(addend, addend, *args)
-    grads = _gradients_out_of_place(addend, *args)
-    _claim(grads[-1])
-    return grads
+) -> stream_gradients.Attention:
+    call, upstream = _with_slots(handle, first_token, fields), Upstream(out, lse, dout, None)
+    return stream_gradients.Attention(call, upstream, ops.PASSES[backend], first_token)
 
 
 def _fake_gradients(addend: Tensor | None, *args: Any) -> list[Tensor]:
@@ -196,7 +161,7 @@ def _fake_gradients(addend: Tensor | None, *args: Any) -> list[Tensor]:
 _gradients_op = _operator(
     "attend_backward",
     f"(Tensor? addend, Tensor out, Tensor lse, Tensor dout, {_WHERE}, {CALL_SCHEMA}) -> Tensor[]",
-    _gradients_out_of_place,
+    lambda addend, *args: stream_gradients.out_of_place(_attention(*args), addend),
     _fake_gradients,
 )
 
@@ -204,6 +169,7 @@ _gradients_op = _operator(
 def _save_attend(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     handle, backend, first_token, *fields = inputs[:-2]
     ctx.save_for_backward(*output[:2], handle, *fields[:CALL_TENSORS])
+    ctx.from_leaf = handle.is_leaf
     ctx.where, ctx.options = (backend, first_token), fields[CALL_TENSORS:]
     ctx.set_materialize_grads(False)
 
@@ -221,14 +187,18 @@ def _attend_backward(
     elif total is None:
         total = out.new_zeros(handle.shape)
         if ops.is_eager((out,)):
-            _claim(total)
+            stream_gradients.claim(total)
     else:
         total = total.contiguous()
     dout = torch.zeros_like(out) if dout is None else dout
-    args: tuple[Any, ...] = (total, out, lse, dout, handle, *ctx.where, *tensors, *ctx.options)
-    dq, dk, dv, *rest = (_eager_gradients if ops.is_eager(args[1:]) else _gradients_op)(*args)
-    # Detached, because a reentrant checkpoint copies a gradient that others still refer to.
-    total = None if total is None else rest.pop().detach()
+    args: tuple[Any, ...] = (out, lse, dout, handle, *ctx.where, *tensors, *ctx.options)
+    if ops.is_eager(args):
+        # A leaf, which is how a reentrant checkpoint holds the stream, needs its gradient at once.
+        dq, dk, dv, *rest = stream_gradients.eager(_attention(*args), total, not ctx.from_leaf)
+    else:
+        dq, dk, dv, *rest = _gradients_op(total, *args)
+    if total is not None and not isinstance(total := rest.pop(), PendingGradient):
+        total = total.detach()  # A reentrant checkpoint copies one that others still refer to.
     grads = (total, None, None, dq, dk, dv, None, None, *rest)
     return grads + (None,) * (len(ctx.needs_input_grad) - len(grads))
 

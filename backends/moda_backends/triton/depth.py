@@ -5,10 +5,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from moda_backends.ledger import ROWS, STEP, Ledger
 from moda_backends.ops import DepthGrads, Upstream, empty_results
 from moda_backends.protocol import MoDACall
 from moda_backends.triton.kernels import depth as kernels
-from moda_backends.triton.launch import dense, head_size, launch, rows, sequence_count, slots
+from moda_backends.triton.kernels import ledger as ledger_kernels
+from moda_backends.triton.launch import (
+    dense,
+    head_size,
+    launch,
+    precision,
+    rows,
+    sequence_count,
+    slots,
+)
 from moda_backends.triton.tiles import DepthKernel, Tiles, ceil_div, depth_tiles
 
 
@@ -45,6 +55,12 @@ def forward(
     return out, lse
 
 
+def _next_entry(ledger: Ledger, call: MoDACall) -> tuple[Any, ...]:
+    first_row = ledger.filled
+    ledger.filled += call.q.shape[2] // call.k.shape[2]
+    return slots(ledger.vectors), slots(ledger.coefficients), first_row, ledger.slots
+
+
 def backward(
     call: MoDACall,
     upstream: Upstream,
@@ -58,8 +74,26 @@ def backward(
     dbias_rows = None if grads.bias is None else torch.empty_like(lse)
     slot_grads = map(slots, (grads.keys, grads.values, *grads.addends))
     args = (rows(out), lse, rows(dout), dense(dlse), rows(dq), *slot_grads, dbias_rows)
+    args += (None,) * 4 if grads.ledger is None else _next_entry(grads.ledger, call)
     addends = grads.addends[0] is not None
     _launch("backward", call, tiles, *args, addends=addends, ADD_TO_DQ=sequence_dq is not None)
     if grads.bias is not None and dbias_rows is not None:
         grads.bias.copy_(dbias_rows.sum((0, 2)))
     return dq
+
+
+def settle(ledger: Ledger, total: Tensor) -> None:
+    """Adds the gradients that wait in the ledger to `total`, of [B, T, L, 2 Hkv, D]."""
+    batch, tokens, _, heads, dim = total.shape
+    tiles = depth_tiles("backward", total.itemsize, dim, ROWS, addends=True)
+    ledger_kernels.settle[(batch * tokens * heads,)](
+        *map(slots, (total, ledger.vectors, ledger.coefficients)),
+        *(ledger.filled, ledger.slots, tokens, heads // 2, ledger.scale),
+        DIM=dim,
+        PRECISION=precision(total.dtype, dim),
+        ROWS=ROWS,
+        KEYS=STEP,
+        num_warps=tiles.warps,
+        num_stages=tiles.stages,
+        enable_fp_fusion=True,
+    )

@@ -31,16 +31,16 @@ def head_size(call: MoDACall) -> int:
     return max(call.q.shape[3], call.v.shape[3])
 
 
-def _precision(call: MoDACall) -> str | None:
+def precision(dtype: torch.dtype, head_size: int) -> str | None:
     """float32 products follow PyTorch's matmul setting; Triton alone would round to TF32."""
-    if call.q.dtype != torch.float32:
+    if dtype != torch.float32:
         return None
     if torch.version.hip:
         return "ieee"
     if torch.backends.cuda.matmul.fp32_precision == "tf32":
         return "tf32"
     # Three TF32 products give fp32's accuracy on the tensor cores, in twice the shared memory.
-    return "tf32x3" if head_size(call) <= 128 else "ieee"
+    return "tf32x3" if head_size <= 128 else "ieee"
 
 
 def launch(
@@ -55,7 +55,7 @@ def launch(
             scale=call.scale,
             DIM=call.q.shape[3],
             V_DIM=call.v.shape[3],
-            PRECISION=_precision(call),
+            PRECISION=precision(call.q.dtype, head_size(call)),
             ROWS=tiles.rows,
             KEYS=tiles.keys,
             num_warps=tiles.warps,

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from moda_backends.triton.kernels import softmax
+from moda_backends.triton.kernels import ledger, softmax
 from moda_backends.triton.kernels.memory import (
     Rows,
     Slots,
@@ -217,7 +217,7 @@ def _over_rows(weights: tl.tensor, tile: tl.tensor, PRECISION: tl.constexpr) -> 
     return tl.dot(tl.trans(weights.to(tile.dtype)), tile, input_precision=PRECISION)
 
 
-@triton.jit(do_not_specialize=_SIZES)
+@triton.jit(do_not_specialize=[*_SIZES, "first_row"])
 def backward(
     out: Rows,
     lse: tl.tensor,
@@ -229,6 +229,10 @@ def backward(
     k_addend: Slots,
     v_addend: Slots,
     dbias_rows: tl.tensor,
+    vectors: Slots,
+    coefficients: Slots,
+    first_row: tl.tensor,
+    waiting: tl.tensor,
     q: Rows,
     depth_k: Slots,
     depth_v: Slots,
@@ -250,7 +254,10 @@ def backward(
     CHUNKED: tl.constexpr,
     ADD_TO_DQ: tl.constexpr,
 ) -> None:
-    """Writes the slots' gradients plus any addends, unless they are None, and adds to dq."""
+    """Writes the slots' gradients plus any addends, unless they are None, and adds to dq.
+
+    Given a ledger's `vectors` and `coefficients`, the first `waiting` slots' gradients go there.
+    """
     chunk = chunk if CHUNKED else 1
     place, row_tile = _program(cu_seqlens, sequences, tokens, chunk, kv_heads, row_tiles)
     rows = _queries(place, row_tile, tokens, kv_heads, group, ROWS, CHUNKED)
@@ -260,14 +267,19 @@ def backward(
     else:
         dqueries = tl.zeros([ROWS, padded(DIM)], tl.float32)
     dbias = tl.zeros([ROWS], tl.float32)
+    if waiting is not None:
+        entry = (place.batch, place.first, place.kv_head, kv_heads, first_row + tl.arange(0, ROWS))
+        ledger.record(vectors, *entry, 0, rows.owned, up.queries, up.dresults, DIM)
 
     for start in range(0, place.length * slots, KEYS):
         column = start + tl.arange(0, KEYS)
         keys = _load_slots(depth_k, place, column, slots, DIM, CHUNKED)
         values = _load_slots(depth_v, place, column, slots, V_DIM, CHUNKED)
+        # A slot's gradient sums over every row tile, so the tiles take the slots in turn.
+        adds = start // KEYS % row_tiles == row_tile if waiting is None else start >= waiting
         if k_addend is not None:
             # Asked for early, so that they arrive during the arithmetic.
-            owned = (column < place.length * slots) & (start // KEYS % row_tiles == row_tile)
+            owned = (column < place.length * slots) & adds
             pointers = _slot_pointers(k_addend, place, column, slots, CHUNKED)
             other_dkeys = load_tile(k_addend, pointers, owned, DIM)
             pointers = _slot_pointers(v_addend, place, column, slots, CHUNKED)
@@ -277,8 +289,9 @@ def backward(
         dqueries = tl.dot(dlogits.to(keys.dtype), keys, dqueries, input_precision=PRECISION)
         if bias is not None:
             dbias += tl.sum(dlogits, 1)
-        # A slot's gradient sums over every row tile, so the tiles take the slots in turn.
-        if ddepth_k is not None and start // KEYS % row_tiles == row_tile:
+        if waiting is not None and start < waiting:
+            ledger.record(coefficients, *entry, start, rows.owned, dlogits, weights, KEYS)
+        if ddepth_k is not None and adds:
             dkeys = _over_rows(dlogits, up.queries, PRECISION)
             dvalues = _over_rows(weights, up.dresults, PRECISION)
             for turn in tl.range(1, row_tiles, num_stages=1):

@@ -1,0 +1,57 @@
+"""A stream's gradient, while part of it waits in a ledger."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from moda_backends import ledger, ops
+from moda_backends.ledger import Ledger
+from moda_backends.protocol import MoDACall
+
+
+class PendingGradient(Tensor):
+    """Only the stream's operators look inside. Any other use settles the ledger first, so that a
+    hook, a sum of branches or a compiled graph sees the whole gradient.
+    """
+
+    total: Tensor
+    waiting: Ledger | None
+
+    def __new__(cls, total: Tensor) -> "PendingGradient":
+        self: PendingGradient = Tensor._make_wrapper_subclass(
+            cls, total.shape, dtype=total.dtype, device=total.device
+        )
+        self.total, self.waiting = total, None
+        return self
+
+    def settled(self) -> Tensor:
+        if self.waiting is not None:
+            from moda_backends.triton import depth
+
+            with ops.on_device(self.total.device):
+                depth.settle(self.waiting, self.total.flatten(3, 4))
+            self.waiting = None
+        return self.total
+
+    def complete_from(self, slot: int) -> Tensor:
+        """The buffer, in which this slot and the later ones are up to date."""
+        return self.settled() if self.waiting and slot < self.waiting.slots else self.total
+
+    def ledger_for(self, call: MoDACall) -> Ledger | None:
+        if self.waiting is None or not self.waiting.has_room(call):
+            self.settled()
+            self.waiting = ledger.start(call)
+        return self.waiting
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        args, kwargs = tree_map_only(cls, cls.settled, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+    def __coerce_same_metadata_as_tangent__(self, _: Any, kind: Any = None) -> Tensor | None:
+        """How a compiled backward asks for the plain tensor that it was traced with."""
+        return self.settled() if kind is Tensor else None
