@@ -18,7 +18,7 @@ from moda_backends import ledger
 from moda_backends.gpu import Gpu
 from moda_backends.ops import DepthGrads, Upstream, empty_results
 from moda_backends.protocol import MoDACall
-from moda_backends.triton import depth, heads, sequence
+from moda_backends.triton import depth, heads, offsets, sequence
 
 GPUS = {
     "sm80": Gpu(80, 166_912, 108),
@@ -128,6 +128,7 @@ def every_option():
     train(call, addends=(call.depth_k, call.depth_v))
     through_a_ledger(make_call(72, torch.float16, batch=1, group=3, **packed))
     norm_and_rotate(call.q)
+    offsets.divide(index, 9, 512)
 
 
 def changing_sizes():

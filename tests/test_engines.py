@@ -16,8 +16,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from moda_backends import cudnn, split, vendor
 from moda_backends.flash import versions
 from moda_backends.gpu import Gpu
+from moda_backends.triton import offsets
 from moda_dispatch import moda
-from tests.harness import ON_GPU, Case, check, needs_gpu, objections
+from tests.harness import DEVICE, ON_GPU, Case, check, needs_gpu, objections
 
 aten = torch.ops.aten
 
@@ -88,6 +89,24 @@ def test_who_objects(case, expected, monkeypatch):
         monkeypatch.setattr(versions, "find", lambda device, version=version: version)
         objectors += [name] * bool(objections(name.rstrip("24"), args))
     assert " ".join(objectors) == expected
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize(
+    ("values", "total", "cut"),
+    [
+        ([0, 5, 30], 30, 30),
+        ([0, 5, 20, 20, 21, 30], 31, 20),
+        ([0, 0, 9], 12, 0),
+        ([0, 0], 4, 0),
+        (list(range(0, 3000, 2)), 3000, 2988),
+    ],
+    ids=["no unused rows", "ends at the margin", "all within it", "empty", "many"],
+)
+def test_dividing_packed_sequences_short_of_unused_rows(values, total, cut, deterministic):
+    early, late = offsets.divide(torch.tensor(values, dtype=torch.int32, device=DEVICE), total, 10)
+    assert early.tolist() == [min(x, cut) for x in values]
+    assert late.tolist() == [max(x, cut) for x in values]
 
 
 @needs_gpu

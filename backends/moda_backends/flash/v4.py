@@ -29,11 +29,10 @@ def _divide(call: MoDACall) -> tuple[dict[str, Tensor], MoDACall]:
     flash-attn reads whole tiles past a sequence's end, and leaves the rows after the last offset
     unwritten. Those rows may hold NaN, so if there are any, we run the sequences close to them.
     """
-    offsets = call.cu_seqlens_q
-    assert offsets is not None
-    used = offsets[-1]
-    cut = (offsets * ((offsets + _LARGEST_TILE <= used) | (used == call.q.shape[1]))).max()
-    theirs, ours = offsets.minimum(cut), offsets.maximum(cut)
+    from moda_backends.triton import offsets
+
+    assert call.cu_seqlens_q is not None
+    theirs, ours = offsets.divide(call.cu_seqlens_q, call.q.shape[1], _LARGEST_TILE)
     keywords = {"cu_seqlens_q": theirs, "cu_seqlens_k": theirs}
     return keywords, call._replace(cu_seqlens_q=ours, cu_seqlens_k=ours)
 
