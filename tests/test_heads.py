@@ -1,9 +1,13 @@
 """The fused norm and rotation of heads, against float64."""
 
+import contextlib
+import functools
 from unittest import mock
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 from moda_backends.triton import heads as fused
 from moda_dispatch.nn import Rotation
@@ -104,3 +108,68 @@ def test_asking_for_the_torch_backend_runs_no_kernel(launches, monkeypatch):
     stack = models.blocks(2, torch.float32, DEVICE, qk_norm=True)
     streamed(stack, models.tokens(1, 3, like=stack))
     assert not launches.called
+
+
+def small():
+    x = randn((1, 3, 2, 8), "contiguous", torch.float32, torch.Generator().manual_seed(0))
+    rotation = Rotation.at(torch.arange(1, 4, device=DEVICE), 8)
+    return x.requires_grad_(), HeadNorm(8, 1e-3, device=DEVICE), rotation
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda norm: norm.register_forward_pre_hook(lambda _, args: args[0].flip(-1)),
+        lambda norm: norm.register_forward_hook(lambda _, args, out: out.flip(-1)),
+        lambda norm: norm.register_full_backward_pre_hook(lambda _, grads: (2 * grads[0],)),
+        lambda norm: norm.register_full_backward_hook(lambda _, grads, __: (2 * grads[0],)),
+        lambda norm: setattr(norm, "forward", torch.tanh),
+        lambda norm: setattr(norm, "__class__", type("Mine", (HeadNorm,), {"forward": torch.tanh})),
+    ],
+    ids=["pre-hook", "hook", "backward pre-hook", "backward hook", "patched", "subclass"],
+)
+def test_a_changed_norm_is_called_as_a_module(change):
+    x, norm, rotation = small()
+    change(norm)
+    got, expected = (
+        {"out": out, **gradients(norm, x, functools.partial(loss_of, out))}
+        for out in (
+            norm_and_rotate(x, norm, rotation, "triton"),
+            by_definition(norm(x), None, rotation),
+        )
+    )
+    assert_same(got, expected)
+
+
+def test_a_second_derivative_raises():
+    x, norm, rotation = small()
+    loss = loss_of(norm_and_rotate(x, norm, rotation, "triton")) + x.pow(3).sum()
+    (grad,) = torch.autograd.grad(loss, x, create_graph=True)
+    with pytest.raises(RuntimeError, match="heads_backward"):
+        torch.autograd.grad(grad.square().sum(), x)
+
+
+@pytest.mark.parametrize("watched", ["forward", "backward"])
+def test_a_checkpoint_with_a_dispatch_mode_around_one_pass(watched):
+    x, norm, rotation = small()
+    modes = {watched: FlopCounterMode(display=False)}
+    with modes.get("forward", contextlib.nullcontext()):
+        out = checkpoint(norm_and_rotate, x, norm, rotation, "triton", use_reentrant=False)
+    with modes.get("backward", contextlib.nullcontext()):
+        got = gradients(norm, x, lambda: loss_of(out))
+    assert_same(got, gradients(norm, x, lambda: loss_of(by_definition(x, norm, rotation))))
+
+
+def test_training_with_a_rotation_made_in_inference_mode():
+    x, norm, rotation = small()
+    with torch.inference_mode():
+        cached = Rotation(*(part.clone() for part in rotation))
+    got = gradients(norm, x, lambda: loss_of(norm_and_rotate(x, norm, cached, "triton")))
+    assert_same(got, gradients(norm, x, lambda: loss_of(by_definition(x, norm, rotation))))
+
+
+def test_the_operators_match_their_fakes():
+    x, norm, rotation = small()
+    x, fields = x.detach(), (norm.weight.detach(), *rotation, 1e-3)
+    torch.library.opcheck(torch.ops.moda_dispatch.heads_forward, (x, *fields))
+    torch.library.opcheck(torch.ops.moda_dispatch.heads_backward, (x, x, *fields))

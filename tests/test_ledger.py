@@ -145,6 +145,23 @@ def test_a_hook_sees_the_whole_gradient():
     assert_same(seen["triton"], seen["torch"])
 
 
+@pytest.mark.parametrize(
+    "double",
+    [
+        lambda grad: setattr(grad, "data", 2 * grad.data),
+        lambda grad: grad.mul_(2),
+        lambda grad: 2 * torch.tensor(grad.tolist(), device=DEVICE),
+    ],
+    ids=["assigning data", "in place", "through a list"],
+)
+def test_a_hook_can_change_the_gradient(double):
+    model = Model(first=17, layers=2)
+    stream = model.start()
+    stream.register_hook(double)
+    model.loss(stream=stream).backward()
+    assert_same(model.inputs["slots"].grad[:17], 2 * model.expected()["slots"][:17])
+
+
 def test_two_branches():
     model = Model(first=17, step=0)
     loss, stream = model.layer(0, model.start())

@@ -100,6 +100,13 @@ def _guarded(run: Callable[..., Any]) -> Callable[..., Any]:
     return guarded
 
 
+def is_plain(args: tuple[Any, ...]) -> bool:
+    """Whether there is no tensor subclass or `torch.func` transform about."""
+    return (
+        _PLAIN_TYPES.issuperset(map(type, args)) and not torch._C._are_functorch_transforms_active()
+    )
+
+
 def is_eager(args: tuple[Any, ...]) -> bool:
     """Whether no compiler, tracer or tensor subclass needs to see the call as one operator.
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from moda_dispatch import arguments
 from moda_dispatch.nn.cache import KVCache
 from moda_dispatch.nn.context_parallel import ContextParallel
-from moda_dispatch.nn.heads import HeadNorm, norm_and_rotate, rotated
+from moda_dispatch.nn.heads import HeadNorm, norm_and_rotate
 from moda_dispatch.nn.rotary import Rotation, packed_positions
 from moda_dispatch.nn.stream import DepthStream
 
@@ -155,7 +155,7 @@ class MoDAttention(nn.Module):
         k = norm_and_rotate(k, self.k_norm, rotation if self.rotate_depth else None, self.backend)
         slot = k, v
         if not self.rotate_depth:
-            k = rotated(k, rotation, self.backend)
+            k = norm_and_rotate(k, None, rotation, self.backend)
         if cache is not None:
             cache.claim(self, stream)
             k, v = cache.extend(k, v)

@@ -1,5 +1,8 @@
 """Normalises and rotates queries and keys: in one kernel where it can, or else in PyTorch."""
 
+from typing import TypeGuard
+
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -12,48 +15,56 @@ from moda_dispatch.nn.rotary import Rotation, check_rotation, rotate
 class HeadNorm(nn.RMSNorm):
     """Stays in its input's dtype under autocast, which would otherwise widen q and k."""
 
-    def forward(
-        self, x: Tensor, rotation: Rotation | None = None, backend: str = dispatch.FALLBACK
-    ) -> Tensor:
-        return _transform(x, self, rotation, backend)
+    def forward(self, x: Tensor) -> Tensor:
+        with autocast.off(x.device):
+            return F.rms_norm(x, self.normalized_shape, self.weight.to(x.dtype), self.eps)
 
 
-def norm_and_rotate(x: Tensor, norm: nn.Module, rotation: Rotation | None, backend: str) -> Tensor:
-    """The norm is called as a module, since its hooks may be what fetches its weight."""
-    if isinstance(norm, HeadNorm):
-        out: Tensor = norm(x, rotation, backend)
-        return out
-    return rotated(norm(x), rotation, backend)
-
-
-def rotated(x: Tensor, rotation: Rotation | None, backend: str) -> Tensor:
-    return x if rotation is None else _transform(x, None, rotation, backend)
-
-
-def _can_fuse(x: Tensor, weight: Tensor | None, angles: tuple[Tensor, ...], backend: str) -> bool:
-    others = angles if weight is None else (weight, *angles)
-    if not ops.is_eager((x, *others)):  # A compiler fuses them by itself.
+def _is_stock(norm: nn.Module, x: Tensor) -> TypeGuard[HeadNorm]:
+    """Whether calling the module would run `HeadNorm.forward` and nothing else."""
+    if type(norm) is not HeadNorm or "forward" in vars(norm):
         return False
+    hooked = norm._forward_pre_hooks or norm._forward_hooks
+    hooked = hooked or norm._backward_pre_hooks or norm._backward_hooks
+    return not hooked and norm.eps is not None and norm.weight.shape == x.shape[-1:]
+
+
+def _can_fuse(x: Tensor, others: tuple[Tensor, ...], backend: str) -> bool:
     first = moda.REGISTRY.requested(backend)[0]
     return (
         (first != dispatch.FALLBACK if x.is_cuda else first == "triton")
+        and ops.is_plain((x, *others))
         and support.can_transform_heads(x)
-        and (weight is None or weight.shape == x.shape[-1:])
         and all(each.device == x.device for each in others)
-        and not any(part.requires_grad for part in angles)
     )
 
 
-def _transform(x: Tensor, norm: HeadNorm | None, rotation: Rotation | None, backend: str) -> Tensor:
-    weight, eps = (None, 0.0) if norm is None else (norm.weight, norm.eps)
+def norm_and_rotate(
+    x: Tensor, norm: nn.Module | None, rotation: Rotation | None, backend: str
+) -> Tensor:
+    """x is [..., T, H, D]."""
     if rotation is not None:
         check_rotation(x, rotation)
-    if eps is not None and _can_fuse(x, weight, rotation or (), backend):
-        from moda_backends.triton.heads import NormAndRotate
+    angles = () if rotation is None else tuple(rotation)
+    # A compiler fuses them by itself.
+    fusing = not torch.compiler.is_compiling() and not any(part.requires_grad for part in angles)
+    if norm is not None:
+        if fusing and _is_stock(norm, x) and _can_fuse(x, (norm.weight, *angles), backend):
+            return _fused(x, norm.weight, norm.eps, angles)
+        x = norm(x)
+    if rotation is None:
+        return x
+    if fusing and _can_fuse(x, angles, backend):
+        return _fused(x, None, 0.0, angles)
+    return rotate(x, rotation)
 
-        out: Tensor = NormAndRotate.apply(x, weight, *(rotation or (None, None)), eps)
-        return out
-    if weight is not None:
-        with autocast.off(x.device):
-            x = F.rms_norm(x, weight.shape, weight.to(x.dtype), eps)
-    return x if rotation is None else rotate(x, rotation)
+
+def _fused(
+    x: Tensor, weight: Tensor | None, eps: float | None, angles: tuple[Tensor, ...]
+) -> Tensor:
+    from moda_backends.triton.heads import NormAndRotate
+
+    if torch.is_grad_enabled():  # Autograd cannot save angles that were made in inference mode.
+        angles = tuple(part.clone() if part.is_inference() else part for part in angles)
+    out: Tensor = NormAndRotate.apply(x, weight, *(angles or (None, None)), eps)
+    return out

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
@@ -45,12 +44,12 @@ class PendingGradient(Tensor):
             self.waiting = ledger.start(call)
         return self.waiting
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-
     @classmethod
-    def __torch_dispatch__(cls, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_function__(cls, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         args, kwargs = tree_map_only(cls, cls.settled, (args, kwargs or {}))
         return func(*args, **kwargs)
+
+    __torch_dispatch__ = __torch_function__  # type: ignore[assignment]
 
     def __coerce_same_metadata_as_tangent__(self, _: Any, kind: Any = None) -> Tensor | None:
         """How a compiled backward asks for the plain tensor that it was traced with."""

@@ -188,7 +188,7 @@ def _attend_backward(
         total = out.new_zeros(handle.shape)
         if ops.is_eager((out,)):
             stream_gradients.claim(total)
-    else:
+    elif not isinstance(total, PendingGradient):
         total = total.contiguous()
     dout = torch.zeros_like(out) if dout is None else dout
     args: tuple[Any, ...] = (out, lse, dout, handle, *ctx.where, *tensors, *ctx.options)
