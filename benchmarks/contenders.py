@@ -87,8 +87,8 @@ def legacy(module: ModuleType, inputs: Inputs, dout: Tensor, causal: bool) -> Co
     return Contender(attend, [fold(q).requires_grad_(), k, v, *depth], fold(dout), unfold)
 
 
-def depth_free_peers(inputs: Inputs, dout: Tensor, causal: bool) -> dict[str, Contender]:
-    """Plain attention, called directly."""
+def depth_free_calls(causal: bool) -> dict[str, Callable[..., Tensor]]:
+    """Plain attention on (q, k, v), called directly."""
 
     def sdpa(backend: SDPBackend, *tensors: Tensor) -> Tensor:
         q, k, v = (x.transpose(1, 2) for x in tensors)
@@ -102,14 +102,23 @@ def depth_free_peers(inputs: Inputs, dout: Tensor, causal: bool) -> dict[str, Co
     }
     if flash := peer("flash_attn.cute"):
         calls["flash-attn 4"] = lambda *qkv: flash.flash_attn_func(*qkv, causal=causal)[0]
+    return calls
+
+
+def depth_free_peers(inputs: Inputs, dout: Tensor, causal: bool) -> dict[str, Contender]:
+    calls = depth_free_calls(causal)
     return {name: Contender(attend, inputs[:3], dout) for name, attend in calls.items()}
+
+
+def require_within(label: str, value: Tensor, exact: Tensor, tolerance: float) -> None:
+    error = float((value.float() - exact.float()).norm() / exact.float().norm())
+    if not error < tolerance:
+        raise SystemExit(f"{label} is off by {error:.3g} of its norm")
 
 
 def require_close(label: str, results: Sequence[Tensor], expected: Sequence[Tensor]) -> None:
     for name, value, exact in zip(RESULTS, results, expected, strict=False):
-        error = float((value.float() - exact.float()).norm() / exact.float().norm())
-        if not error < TOLERANCE:
-            raise SystemExit(f"{label}: {name} is off by {error:.3g} of its norm")
+        require_within(f"{label}: {name}", value, exact, TOLERANCE)
 
 
 def check(

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 from unittest import mock
@@ -11,7 +11,6 @@ import torch
 import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from benchmarks import contenders
 from benchmarks.timing import median_ms, progress
@@ -31,15 +30,10 @@ LARGEST_LEGACY_BATCH = 2  # Concatenation's memory is quadratic in layers.
 GRADIENT_TOLERANCE = 5e-2  # between two bfloat16 runs of four layers
 
 
-def _cudnn(stream: Any, *qkv: Tensor, **_: Any) -> tuple[Tensor, Any]:
-    q, k, v = (x.transpose(1, 2) for x in qkv)
-    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-        out = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
-    return out.transpose(1, 2), stream
-
-
-def _flash(flash: ModuleType, stream: Any, *qkv: Tensor, **_: Any) -> tuple[Tensor, Any]:
-    return flash.flash_attn_func(*qkv, causal=True)[0], stream
+def _directly(
+    attend: Callable[..., Tensor], stream: Any, *qkv: Tensor, **_: Any
+) -> tuple[Tensor, Any]:
+    return attend(*qkv), stream
 
 
 def _legacy(
@@ -61,10 +55,12 @@ def _variants(batch: int) -> dict[str, tuple[bool, dict[str, Any]]]:
     variants: dict[str, tuple[bool, dict[str, Any]]] = {
         "MoDA": (True, {}),
         "no depth, auto": (False, {}),
-        "no depth, cuDNN": (False, {"attend": _cudnn}),
     }
-    if flash := contenders.peer("flash_attn.cute"):
-        variants["no depth, flash-attn 4"] = False, {"attend": functools.partial(_flash, flash)}
+    calls = contenders.depth_free_calls(causal=True)
+    for label, name in (("cuDNN", "SDPA cuDNN"), ("flash-attn 4", "flash-attn 4")):
+        if name in calls:
+            attend = functools.partial(_directly, calls[name])
+            variants[f"no depth, {label}"] = False, {"attend": attend}
     if batch <= LARGEST_LEGACY_BATCH and (legacy := contenders.peer("legacy_moda")):
         functions = {
             "empty": lambda capacity: [],
@@ -97,10 +93,8 @@ class Trainer:
         self.optimizer.step()
 
 
-@contextlib.contextmanager
-def _replaced(functions: dict[str, Any]) -> Iterator[None]:
-    with mock.patch.multiple(DepthStream, **functions) if functions else contextlib.nullcontext():
-        yield
+def _replaced(functions: dict[str, Any]) -> contextlib.AbstractContextManager[Any]:
+    return mock.patch.multiple(DepthStream, **functions) if functions else contextlib.nullcontext()
 
 
 def check(batch: int) -> None:
@@ -111,11 +105,7 @@ def check(batch: int) -> None:
         grads = [x.grad.flatten() for x in trainer.trunk.parameters() if x.grad is not None]
         gradient = torch.cat(grads).float()
         expected = first.setdefault(depth, gradient)
-        if (
-            not (error := float((gradient - expected).norm() / expected.norm()))
-            < GRADIENT_TOLERANCE
-        ):
-            raise SystemExit(f"{name}: the gradient is off by {error:.3g} of its norm")
+        contenders.require_within(f"{name}: the gradient", gradient, expected, GRADIENT_TOLERANCE)
 
 
 def _peak_gb(layers: int, batch: int, depth: bool, functions: dict[str, Any]) -> float:

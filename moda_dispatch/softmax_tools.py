@@ -66,7 +66,7 @@ def moda_weights(
     call = checks.dense_call(q, k, k, depth_k, depth_k, *options)
     dtype, keys = call.lse_dtype, k.shape[1]
     with autocast.off(q.device):
-        queries = call.q.to(dtype).unflatten(2, (k.shape[2], q.shape[2] // k.shape[2])) * call.scale
+        queries = call.q.to(dtype).unflatten(2, (k.shape[2], call.group)) * call.scale
         logits = torch.einsum("bihgd,bjhd->bhgij", queries, call.k.to(dtype)).flatten(1, 2)
         hidden = torch.arange(keys, device=q.device) >= visibility(call, q.device).high.mT
         logits = logits.masked_fill(hidden, -math.inf)

@@ -11,7 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from moda_backends.triton import depth
 from moda_dispatch.nn import DepthStream
 from tests import reference
-from tests.harness import DEVICE, HALF, ON_GPU
+from tests.harness import DEVICE, HALF, needs_gpu
 from tests.models import assert_same
 
 pytestmark = pytest.mark.kernels
@@ -101,7 +101,7 @@ def test_several_layers_share_a_pass(options, passes, deterministic):
     assert Model(**options).check() == passes
 
 
-@pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
+@needs_gpu
 @pytest.mark.parametrize("dim", [64, 128, 256])
 @pytest.mark.parametrize("backend", ["triton", "cudnn", "auto"])
 def test_a_deep_model_on_the_gpu(backend, dim):

@@ -17,10 +17,10 @@ from tests.harness import (
     BACKENDS,
     DEVICE,
     HALF,
-    ON_GPU,
     Case,
     Expected,
     differentiate,
+    needs_gpu,
     skip_if_it_objects,
 )
 from tests.models import assert_same, concatenated, gradients, loss_of, streamed
@@ -209,7 +209,7 @@ def test_every_backend_adds_to_the_shared_gradient(backend, case, compile_):
     Expected(args).check(differentiate(through_a_stream(args, backend, call), args, case.dtype))
 
 
-@pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
+@needs_gpu
 @pytest.mark.parametrize("mode", ["eager", "whole", "each block", "reentrant"])
 def test_a_half_precision_model_on_the_gpu(mode):
     """Within twice the error of the same model in plain PyTorch."""

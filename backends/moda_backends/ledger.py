@@ -10,9 +10,10 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from moda_backends.protocol import MoDACall
+from moda_backends.triton.tiles import MIN_TILE
 
-ROWS = 16  # the shortest sum that tl.dot accepts
-STEP = 16  # slots wait in whole tiles of the depth kernel
+ROWS = MIN_TILE
+STEP = MIN_TILE  # slots wait in whole tiles of the depth kernel
 _LEAST_LAYERS = 4  # With fewer to a pass, writing the factors costs most of what it saves.
 
 
@@ -31,15 +32,11 @@ class Ledger:
 
     def has_room(self, call: MoDACall) -> bool:
         same_kind = call.scale == self.scale and call.current_depth >= self.slots
-        return same_kind and self.filled + _group(call) <= ROWS
-
-
-def _group(call: MoDACall) -> int:
-    return call.q.shape[2] // call.k.shape[2]
+        return same_kind and self.filled + call.group <= ROWS
 
 
 def suits(call: MoDACall) -> bool:
-    thin = call.depth_chunk == 1 and _group(call) * _LEAST_LAYERS <= ROWS
+    thin = call.depth_chunk == 1 and call.group * _LEAST_LAYERS <= ROWS
     return thin and call.current_depth >= STEP and call.q.numel() > 0
 
 

@@ -49,6 +49,11 @@ class MoDACall(NamedTuple):
     return_lse: bool
 
     @property
+    def group(self) -> int:
+        """Query heads for each KV head."""
+        return self.q.shape[2] // self.k.shape[2]
+
+    @property
     def out_shape(self) -> tuple[int, ...]:
         return (*self.q.shape[:3], self.v.shape[3])
 

@@ -14,6 +14,8 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
+from moda_backends.protocol import MoDACall
+
 _LOST = (
     "this DepthStream has lost its slots, because it was copied, cast, sliced, offloaded or moved "
     "to another device. Pass it from block to block as it is, with no activation offloading, and "
@@ -140,3 +142,8 @@ def keys_and_values(stacked: Tensor, first_token: int, tokens: int) -> tuple[Ten
         stacked = stacked.narrow(1, first_token, tokens)
     keys, values = stacked.unbind(3)
     return keys, values
+
+
+def with_slots(call: MoDACall, stacked: Tensor, first_token: int) -> MoDACall:
+    keys, values = keys_and_values(stacked, first_token, call.q.shape[1])
+    return call._replace(depth_k=keys, depth_v=values, current_depth=stacked.shape[2])

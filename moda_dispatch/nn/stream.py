@@ -127,13 +127,9 @@ def _attend(
     held = tokens if first_token is None else max(first + tokens, stream.shape[1])
     _check_fit(stream, call.q, (batch, held, call.k.shape[2], dim))
 
-    def with_depth(stacked: Tensor) -> MoDACall:
-        keys, values = slot_store.keys_and_values(stacked, first, tokens)
-        return call._replace(depth_k=keys, depth_v=values, current_depth=stacked.shape[2])
-
     # Objections read only metadata, so they can be shown the handle, as if it were full.
-    backend = moda.REGISTRY.select(with_depth(stream), request)
+    backend = moda.REGISTRY.select(slot_store.with_slots(call, stream, first), request)
     if backend.name not in ops.PASSES:  # a user's own, which cannot add to a shared gradient
-        return backend.run(with_depth(stream_ops.read(stream)))[0], stream
+        return backend.run(slot_store.with_slots(call, stream_ops.read(stream), first))[0], stream
     out, _, renewed = stream_ops.attend(stream, backend.name, first, *call)
     return out, renewed if stream.requires_grad else stream

@@ -122,11 +122,7 @@ def read(handle: Tensor) -> Tensor:
 
 
 def _with_slots(handle: Tensor, first_token: int, fields: tuple[Any, ...]) -> MoDACall:
-    call = MoDACall(*fields)
-    keys, values = slot_store.keys_and_values(
-        slot_store.contents(handle), first_token, call.q.shape[1]
-    )
-    return call._replace(depth_k=keys, depth_v=values, current_depth=keys.shape[2])
+    return slot_store.with_slots(MoDACall(*fields), slot_store.contents(handle), first_token)
 
 
 def _attend(handle: Tensor, backend: str, first_token: int, *rest: Any) -> tuple[Tensor, ...]:

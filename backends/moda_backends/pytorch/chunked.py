@@ -50,7 +50,7 @@ class _Problem:
     def __init__(self, call: MoDACall) -> None:
         self.call = call
         self.dtype = call.lse_dtype
-        self.group = call.q.shape[2] // call.k.shape[2]
+        self.group = call.group
         self.visible = visibility(call, call.q.device)
         most_slots = min(call.depth_chunk, call.q.shape[1]) * call.current_depth
         self.k, self.v = self._keys(call.k, most_slots), self._keys(call.v, 0)

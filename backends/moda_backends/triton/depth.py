@@ -30,9 +30,9 @@ def _launch(
     addends: bool = False,
     **constants: Any,
 ) -> None:
-    batch, tokens, heads, _ = call.q.shape
+    batch, tokens, _, _ = call.q.shape
     kv_heads = call.k.shape[2]
-    group, chunk = heads // kv_heads, min(call.depth_chunk, tokens)
+    group, chunk = call.group, min(call.depth_chunk, tokens)
     tiles = tiles or depth_tiles(name, call.q.itemsize, head_size(call), chunk * group, addends)
     row_tiles = ceil_div(chunk * group, tiles.rows)
     programs = batch * ceil_div(tokens, chunk) * kv_heads * row_tiles
@@ -57,7 +57,7 @@ def forward(
 
 def _next_entry(ledger: Ledger, call: MoDACall) -> tuple[Any, ...]:
     first_row = ledger.filled
-    ledger.filled += call.q.shape[2] // call.k.shape[2]
+    ledger.filled += call.group
     return slots(ledger.vectors), slots(ledger.coefficients), first_row, ledger.slots
 
 

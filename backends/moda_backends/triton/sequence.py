@@ -25,10 +25,6 @@ from moda_backends.triton.tiles import (
 )
 
 
-def _group(call: MoDACall) -> int:
-    return call.q.shape[2] // call.k.shape[2]
-
-
 def _inputs(call: MoDACall) -> tuple[Any, ...]:
     return rows(call.q), rows(call.k), rows(call.v)
 
@@ -38,7 +34,7 @@ def _geometry(call: MoDACall) -> tuple[Any, ...]:
     bounds = (call.cu_seqlens_q, call.cu_seqlens_k, call.kv_start, call.kv_end)
     _, k_total, kv_heads, _ = call.k.shape
     lengths = (sequence_count(call), call.q.shape[1], k_total, *call.reach)
-    return (Limits(*map(dense, bounds)), *lengths, kv_heads, _group(call))
+    return (Limits(*map(dense, bounds)), *lengths, kv_heads, call.group)
 
 
 def _programs(call: MoDACall, total: int, tokens_per_tile: int) -> int:
@@ -50,7 +46,7 @@ def _programs(call: MoDACall, total: int, tokens_per_tile: int) -> int:
 
 
 def _query_programs(call: MoDACall, tiles: Tiles, heads: int) -> int:
-    return _programs(call, call.q.shape[1], tiles.rows // heads) * ceil_div(_group(call), heads)
+    return _programs(call, call.q.shape[1], tiles.rows // heads) * ceil_div(call.group, heads)
 
 
 def _tiles(kernel: SequenceKernel, call: MoDACall) -> Tiles:
@@ -59,7 +55,7 @@ def _tiles(kernel: SequenceKernel, call: MoDACall) -> Tiles:
 
 def _term_heads(call: MoDACall) -> int:
     """Heads in a tile of `backward_keys`, whatever its size."""
-    return heads_per_tile(_group(call), MIN_TILE)
+    return heads_per_tile(call.group, MIN_TILE)
 
 
 def _partials(result: Tensor, parts: int) -> Tensor:
@@ -71,7 +67,7 @@ def _partials(result: Tensor, parts: int) -> Tensor:
 
 def forward(call: MoDACall, tiles: Tiles | None = None) -> tuple[Tensor, Tensor]:
     batch, tokens, q_heads, _ = call.q.shape
-    gpu, group = describe(call.q.device), _group(call)
+    gpu, group = describe(call.q.device), call.group
     if tokens * power_of_two(group) <= MIN_TILE:
         tiles = tiles or decode_tiles(call.q.itemsize, head_size(call), gpu)
         heads = power_of_two(group)
@@ -99,7 +95,7 @@ def backward_queries(
     call: MoDACall, upstream: Upstream, dq: Tensor, terms: Tensor, tiles: Tiles | None = None
 ) -> None:
     tiles = tiles or _tiles("backward_queries", call)
-    heads = heads_per_tile(_group(call), tiles.rows)
+    heads = heads_per_tile(call.group, tiles.rows)
     out, lse, dout, dlse = upstream
     programs = _query_programs(call, tiles, heads)
     args = (*_inputs(call), rows(out), lse, rows(dout), dense(dlse), rows(dq), terms)
@@ -112,7 +108,7 @@ def backward_keys(
 ) -> None:
     tiles = tiles or _tiles("backward_keys", call)
     batch, tokens, _, _ = call.q.shape
-    group = _group(call)
+    group = call.group
     programs = _programs(call, call.k.shape[1], tiles.keys)
     if not programs:
         return
