@@ -6,6 +6,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 
@@ -60,14 +61,14 @@ def median_ms(
     return {name: statistics.median(times) for name, times in samples.items()}
 
 
-def graphed(step: Step) -> Step:
+def graphed(step: Step, pool: Any = None) -> Step:
     """The step as a CUDA graph, which takes the host out of the measurement."""
     stream = torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
         step()
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, stream=stream):
+    with torch.cuda.graph(graph, pool, stream):
         step()
     replay: Step = graph.replay
     return replay
