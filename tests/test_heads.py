@@ -11,7 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from moda_backends.triton import heads as fused
 from moda_dispatch.nn import Rotation
-from moda_dispatch.nn.heads import HeadNorm, norm_and_rotate
+from moda_dispatch.nn.heads import HeadNorm, norm_and_rotate, split_slot
 from tests import models
 from tests.harness import DEVICE, HALF, randn
 from tests.models import assert_same, concatenated, gradients, loss_of, streamed
@@ -108,6 +108,27 @@ def test_asking_for_the_torch_backend_runs_no_kernel(launches, monkeypatch):
     stack = models.blocks(2, torch.float32, DEVICE, qk_norm=True)
     streamed(stack, models.tokens(1, 3, like=stack))
     assert not launches.called
+
+
+@pytest.mark.parametrize("shape", [(2, 3, 2, 3, 8), (3, 2, 1, 6)], ids=["dense", "packed"])
+@pytest.mark.parametrize("normed", [True, False])
+@pytest.mark.parametrize("used", [(0, 1), (0,), (1,)], ids=["both", "keys", "values"])
+@pytest.mark.parametrize("mode", [contextlib.nullcontext, lambda: FlopCounterMode(display=False)])
+def test_splitting_a_slot(shape, normed, used, mode, launches, deterministic):
+    x = randn(shape, "contiguous", torch.float32, torch.Generator().manual_seed(0)).requires_grad_()
+    norm = HeadNorm(shape[-1], 1e-3, device=DEVICE) if normed else torch.nn.Identity()
+    rotation = Rotation.at(torch.arange(1, 4, device=DEVICE), shape[-1])
+    keys, values = x.double().unbind(-3)
+
+    def results(slot):
+        loss = sum(loss_of(slot[index]) for index in used)
+        grads = torch.autograd.grad(loss, (x, *norm.parameters()), materialize_grads=True)
+        return dict(enumerate((*slot, *grads)))
+
+    with mode():
+        got = results(split_slot(x, norm, rotation, "triton"))
+    assert_same(got, results((by_definition(keys, norm, rotation), values)))
+    assert launches.called
 
 
 def small():

@@ -9,7 +9,7 @@ from moda_dispatch import arguments
 from moda_dispatch.nn.attention import MoDAttention
 from moda_dispatch.nn.cache import KVCache
 from moda_dispatch.nn.context_parallel import ContextParallel
-from moda_dispatch.nn.heads import HeadNorm, norm_and_rotate
+from moda_dispatch.nn.heads import HeadNorm, split_slot
 from moda_dispatch.nn.rotary import Rotation
 from moda_dispatch.nn.stream import DepthStream
 
@@ -102,9 +102,9 @@ class MoDABlock(nn.Module):
 
         ffn_input = x if self.post_norm else self.ffn_norm(x)
         if stream is not None and self.slot_proj is not None:
-            k, v = self.slot_proj(ffn_input).unflatten(-1, (2, -1, attention.head_dim)).unbind(-3)
+            stacked = self.slot_proj(ffn_input).unflatten(-1, (2, -1, attention.head_dim))
             slot_rotation = rotation if attention.rotate_depth else None
-            k = norm_and_rotate(k, self.slot_k_norm, slot_rotation, attention.backend)
+            k, v = split_slot(stacked, self.slot_k_norm, slot_rotation, attention.backend)
             stream = DepthStream.append(stream, k, v)
         x = x + self.ffn(ffn_input)
         return self.ffn_norm(x) if self.post_norm else x, stream

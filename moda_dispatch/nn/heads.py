@@ -1,6 +1,6 @@
 """Normalises and rotates queries and keys: in one kernel where it can, or else in PyTorch."""
 
-from typing import TypeGuard
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -20,13 +20,12 @@ class HeadNorm(nn.RMSNorm):
             return F.rms_norm(x, self.normalized_shape, self.weight.to(x.dtype), self.eps)
 
 
-def _is_stock(norm: nn.Module, x: Tensor) -> TypeGuard[HeadNorm]:
-    """Whether calling the module would run `HeadNorm.forward` and nothing else."""
-    if type(norm) is not HeadNorm or "forward" in vars(norm):
+def _is_stock(module: nn.Module, kind: type[nn.Module]) -> bool:
+    """Whether calling the module would run `kind.forward` and nothing else."""
+    if type(module) is not kind or "forward" in vars(module):
         return False
-    hooked = norm._forward_pre_hooks or norm._forward_hooks
-    hooked = hooked or norm._backward_pre_hooks or norm._backward_hooks
-    return not hooked and norm.eps is not None and norm.weight.shape == x.shape[-1:]
+    hooked = module._forward_pre_hooks or module._forward_hooks
+    return not (hooked or module._backward_pre_hooks or module._backward_hooks)
 
 
 def _can_fuse(x: Tensor, others: tuple[Tensor, ...], backend: str) -> bool:
@@ -39,32 +38,52 @@ def _can_fuse(x: Tensor, others: tuple[Tensor, ...], backend: str) -> bool:
     )
 
 
+def _fused_transform(
+    x: Tensor, norm: Any, rotation: Rotation | None, backend: str
+) -> tuple[Any, ...] | None:
+    """The kernel's arguments, if it can do both steps."""
+    weight, eps, angles = None, 0.0, tuple(rotation or ())
+    # A compiler fuses them by itself.
+    if torch.compiler.is_compiling() or any(part.requires_grad for part in angles):
+        return None
+    if norm is not None and not _is_stock(norm, nn.Identity):
+        if not _is_stock(norm, HeadNorm) or norm.eps is None or norm.weight.shape != x.shape[-1:]:
+            return None
+        weight, eps = norm.weight, norm.eps
+    operands = angles if weight is None else (weight, *angles)
+    if not operands or not _can_fuse(x, operands, backend):
+        return None
+    if torch.is_grad_enabled():  # Autograd cannot save angles that were made in inference mode.
+        angles = tuple(part.clone() if part.is_inference() else part for part in angles)
+    return weight, *(angles or (None, None)), eps
+
+
 def norm_and_rotate(
     x: Tensor, norm: nn.Module | None, rotation: Rotation | None, backend: str
 ) -> Tensor:
     """x is [..., T, H, D]."""
     if rotation is not None:
         check_rotation(x, rotation)
-    angles = () if rotation is None else tuple(rotation)
-    # A compiler fuses them by itself.
-    fusing = not torch.compiler.is_compiling() and not any(part.requires_grad for part in angles)
+    if transform := _fused_transform(x, norm, rotation, backend):
+        from moda_backends.triton.heads import NormAndRotate
+
+        out: Tensor = NormAndRotate.apply(x, *transform)
+        return out
     if norm is not None:
-        if fusing and _is_stock(norm, x) and _can_fuse(x, (norm.weight, *angles), backend):
-            return _fused(x, norm.weight, norm.eps, angles)
-        x = norm(x)
-    if rotation is None:
-        return x
-    if fusing and _can_fuse(x, angles, backend):
-        return _fused(x, None, 0.0, angles)
-    return rotate(x, rotation)
+        return norm_and_rotate(norm(x), None, rotation, backend)
+    return x if rotation is None else rotate(x, rotation)
 
 
-def _fused(
-    x: Tensor, weight: Tensor | None, eps: float | None, angles: tuple[Tensor, ...]
-) -> Tensor:
-    from moda_backends.triton.heads import NormAndRotate
+def split_slot(
+    stacked: Tensor, norm: nn.Module, rotation: Rotation | None, backend: str
+) -> tuple[Tensor, Tensor]:
+    """Turns [..., T, 2, H, D] into normalised and rotated keys, and values."""
+    keys, values = stacked.unbind(-3)
+    if transform := _fused_transform(keys, norm, rotation, backend):
+        from moda_backends.triton.heads import NormAndRotateKeys
 
-    if torch.is_grad_enabled():  # Autograd cannot save angles that were made in inference mode.
-        angles = tuple(part.clone() if part.is_inference() else part for part in angles)
-    out: Tensor = NormAndRotate.apply(x, weight, *(angles or (None, None)), eps)
-    return out
+        if rotation is not None:
+            check_rotation(keys, rotation)
+        slot: tuple[Tensor, Tensor] = NormAndRotateKeys.apply(stacked, *transform)
+        return slot
+    return norm_and_rotate(keys, norm, rotation, backend), values

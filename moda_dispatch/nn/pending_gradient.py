@@ -17,12 +17,13 @@ class PendingGradient(Tensor):
 
     total: Tensor
     waiting: Ledger | None
+    blank: bool  # Whether the waiting slots, or all if there is no ledger, are unwritten zeros.
 
-    def __new__(cls, total: Tensor) -> "PendingGradient":
+    def __new__(cls, total: Tensor, blank: bool = False) -> "PendingGradient":
         self: PendingGradient = Tensor._make_wrapper_subclass(
             cls, total.shape, dtype=total.dtype, device=total.device
         )
-        self.total, self.waiting = total, None
+        self.total, self.waiting, self.blank = total, None, blank
         return self
 
     def settled(self) -> Tensor:
@@ -30,8 +31,10 @@ class PendingGradient(Tensor):
             from moda_backends.triton import depth
 
             with ops.on_device(self.total.device):
-                depth.settle(self.waiting, self.total.flatten(3, 4))
-            self.waiting = None
+                depth.settle(self.waiting, self.total.flatten(3, 4), self.blank)
+        elif self.blank:
+            self.total.zero_()
+        self.waiting, self.blank = None, False
         return self.total
 
     def complete_from(self, slot: int) -> Tensor:
@@ -40,8 +43,12 @@ class PendingGradient(Tensor):
 
     def ledger_for(self, call: MoDACall) -> Ledger | None:
         if self.waiting is None or not self.waiting.has_room(call):
-            self.settled()
-            self.waiting = ledger.start(call)
+            fresh = ledger.start(call)
+            if self.blank and self.waiting is None and fresh is not None:
+                self.total[:, :, fresh.slots :].zero_()
+            else:
+                self.settled()
+            self.waiting = fresh
         return self.waiting
 
     @classmethod

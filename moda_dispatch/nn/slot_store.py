@@ -14,6 +14,7 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
+from moda_backends.copying import copy_rows
 from moda_backends.protocol import MoDACall
 
 _LOST = (
@@ -119,8 +120,8 @@ def append(handle: Tensor, k: Tensor, v: Tensor, grad_enabled: bool, requires_gr
     else:
         # Through .data, because autograd may hold the earlier slots, which do not change.
         keys, values = buffer.memory.data.select(2, slots.stored).unbind(2)
-        keys.copy_(k)  # On a GPU, torch.stack is slow into a strided tensor.
-        values.copy_(v)
+        copy_rows(keys, k)
+        copy_rows(values, v)
         buffer.filled = slots.stored = slots.stored + 1
     return _handle(slots, grad_enabled)
 

@@ -51,8 +51,17 @@ def out_of_place(attention: Attention, addend: Tensor | None) -> list[Tensor]:
     return [*_run(attention, total, addend), total]
 
 
-def claim(total: Tensor) -> None:
+def _claim(total: Tensor) -> None:
     total.untyped_storage().moda_backward = torch._C._current_graph_task_id()  # type: ignore[attr-defined]
+
+
+def zeros(like: Tensor, shape: torch.Size) -> Tensor:
+    """The gradient that the last layer starts from."""
+    if not ops.is_eager((like,)):
+        return like.new_zeros(shape)
+    total = like.new_empty(shape)
+    _claim(total)
+    return PendingGradient(total, blank=True)
 
 
 def _is_private(total: Tensor) -> bool:
@@ -77,5 +86,5 @@ def eager(attention: Attention, addend: Tensor | None, may_wait: bool) -> list[T
     if private:
         return [*_run(attention, total, total), total]
     grads = out_of_place(attention, total)
-    claim(grads[-1])
+    _claim(grads[-1])
     return grads

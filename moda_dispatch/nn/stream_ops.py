@@ -181,9 +181,7 @@ def _attend_backward(
     if not ctx.needs_input_grad[0]:
         total = None
     elif total is None:
-        total = out.new_zeros(handle.shape)
-        if ops.is_eager((out,)):
-            stream_gradients.claim(total)
+        total = stream_gradients.zeros(out, handle.shape)
     elif not isinstance(total, PendingGradient):
         total = total.contiguous()
     dout = torch.zeros_like(out) if dout is None else dout

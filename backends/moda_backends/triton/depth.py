@@ -19,7 +19,7 @@ from moda_backends.triton.launch import (
     sequence_count,
     slots,
 )
-from moda_backends.triton.tiles import DepthKernel, Tiles, ceil_div, depth_tiles
+from moda_backends.triton.tiles import DepthKernel, Tiles, ceil_div, depth_tiles, ledger_tiles
 
 
 def _launch(
@@ -76,19 +76,22 @@ def backward(
     args = (rows(out), lse, rows(dout), dense(dlse), rows(dq), *slot_grads, dbias_rows)
     args += (None,) * 4 if grads.ledger is None else _next_entry(grads.ledger, call)
     addends = grads.addends[0] is not None
+    if grads.ledger is not None:
+        tiles = tiles or ledger_tiles(call.q.itemsize, head_size(call))
     _launch("backward", call, tiles, *args, addends=addends, ADD_TO_DQ=sequence_dq is not None)
     if grads.bias is not None and dbias_rows is not None:
         grads.bias.copy_(dbias_rows.sum((0, 2)))
     return dq
 
 
-def settle(ledger: Ledger, total: Tensor) -> None:
+def settle(ledger: Ledger, total: Tensor, overwrite: bool = False) -> None:
     """Adds the gradients that wait in the ledger to `total`, of [B, T, L, 2 Hkv, D]."""
     batch, tokens, _, heads, dim = total.shape
     tiles = depth_tiles("backward", total.itemsize, dim, ROWS, addends=True)
     ledger_kernels.settle[(batch * tokens * heads,)](
         *map(slots, (total, ledger.vectors, ledger.coefficients)),
-        *(ledger.filled, ledger.slots, tokens, heads // 2, ledger.scale),
+        *(ledger.filled, ledger.slots, 0 if overwrite else ledger.slots),
+        *(tokens, heads // 2, ledger.scale),
         DIM=dim,
         PRECISION=precision(total.dtype, dim),
         ROWS=ROWS,

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from moda_backends import ops
+from moda_backends.copying import copy_rows
 from moda_backends.triton.kernels import heads as kernels
 from moda_backends.triton.kernels.memory import Rows
 from moda_backends.triton.launch import dense
@@ -52,9 +53,11 @@ def forward(x: Tensor, transform: Transform) -> Tensor:
     return out
 
 
-def backward(dout: Tensor, x: Tensor | None, transform: Transform) -> list[Tensor]:
+def backward(
+    dout: Tensor, x: Tensor | None, transform: Transform, dx: Tensor | None = None
+) -> list[Tensor]:
     """Returns x's gradient, and the weight's if there is one. Only then is x needed."""
-    dx, parts = dout.new_empty(dout.shape), None
+    dx, parts = dout.new_empty(dout.shape) if dx is None else dx, None
     if transform.weight is not None:
         parts = dout.new_empty((_programs(dx), dx.shape[-1]), dtype=torch.float32)
     _launch(kernels.backward, dx, transform, parts, _heads(dout), _heads(x))
@@ -83,26 +86,48 @@ _forward_op.register_fake(lambda x, *_: x.new_empty(x.shape))
 _backward_op.register_fake(_fake_backward)
 
 
-class NormAndRotate(torch.autograd.Function):
-    """`apply(x, *transform)`. The angles get no gradient.
+def _save_and_run(ctx: Any, source: Tensor, x: Tensor, transform: Transform) -> Tensor:
+    """Saves the same tensors with and without a dispatch mode, as a checkpoint's replay needs."""
+    ctx.save_for_backward(None if transform.weight is None else source, *transform[:3])
+    ctx.eps = transform.eps
+    return forward(x, transform) if ops.is_eager((x, *transform)) else _forward_op(x, *transform)
 
-    It saves the same tensors with and without a dispatch mode, as a checkpoint's replay needs.
-    """
+
+def _gradients(ctx: Any, dout: Tensor, dvalues: Tensor | None = None) -> tuple[Tensor | None, ...]:
+    x, weight, cos, sin = ctx.saved_tensors
+    transform = Transform(weight, cos, sin, ctx.eps)
+    if x is not None and dvalues is not None:
+        x = x.select(-3, 0)
+    # Under create_graph, the operator is what refuses a second derivative.
+    if torch.is_grad_enabled() or not ops.is_eager((dout, dvalues, x, *transform)):
+        dx, *dweight = _backward_op(dout, x, *transform)
+        dx = dx if dvalues is None else torch.stack((dx, dvalues), -3)
+    elif dvalues is None:
+        dx, *dweight = backward(dout, x, transform)
+    else:
+        dx = dout.new_empty(*dout.shape[:-2], 2, *dout.shape[-2:])
+        keys_half, values_half = dx.unbind(-3)
+        _, *dweight = backward(dout, x, transform, keys_half)
+        copy_rows(values_half, dvalues)
+    return (dx, *dweight, None, None, None, None)[:5]
+
+
+class NormAndRotate(torch.autograd.Function):
+    """`apply(x, *transform)`. The angles get no gradient."""
+
+    backward = staticmethod(_gradients)
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, *fields: Any) -> Tensor:
-        transform = Transform(*fields)
-        ctx.save_for_backward(None if transform.weight is None else x, *transform[:3])
-        ctx.eps = transform.eps
-        return forward(x, transform) if ops.is_eager((x, *fields)) else _forward_op(x, *fields)
+        return _save_and_run(ctx, x, x, Transform(*fields))
+
+
+class NormAndRotateKeys(torch.autograd.Function):
+    """Splits [..., 2, H, D] into transformed keys and values. Their gradients need no stacking."""
+
+    backward = staticmethod(_gradients)
 
     @staticmethod
-    def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, cos, sin = ctx.saved_tensors
-        transform = Transform(weight, cos, sin, ctx.eps)
-        # Under create_graph, the operator is what refuses a second derivative.
-        if ops.is_eager((dout, x, *transform)) and not torch.is_grad_enabled():
-            grads = backward(dout, x, transform)
-        else:
-            grads = _backward_op(dout, x, *transform)
-        return (*grads, None, None, None, None)[:5]
+    def forward(ctx: Any, stacked: Tensor, *fields: Any) -> tuple[Tensor, Tensor]:
+        keys, values = stacked.unbind(-3)
+        return _save_and_run(ctx, stacked, keys, Transform(*fields)), values

@@ -102,6 +102,13 @@ def depth_tiles(
     return Tiles(rows, MIN_TILE, max(1, warps, rows // MIN_TILE), stages)
 
 
+@functools.cache
+def ledger_tiles(itemsize: int, head_size: int) -> Tiles:
+    """For a depth backward that fills a ledger. Its programs are short, so many must overlap."""
+    tiles = depth_tiles("backward", itemsize, head_size, MIN_TILE, addends=True)
+    return tiles._replace(registers=168) if itemsize == 2 and head_size <= 64 else tiles
+
+
 def head_rows(head_size: int) -> int:
     """Heads that one program normalises and rotates."""
     return 2048 // _width(head_size)

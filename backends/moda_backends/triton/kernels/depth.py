@@ -267,16 +267,30 @@ def backward(
     else:
         dqueries = tl.zeros([ROWS, padded(DIM)], tl.float32)
     dbias = tl.zeros([ROWS], tl.float32)
+    first_added = 0
     if waiting is not None:
+        first_added = waiting
         entry = (place.batch, place.first, place.kv_head, kv_heads, first_row + tl.arange(0, ROWS))
         ledger.record(vectors, *entry, 0, rows.owned, up.queries, up.dresults, DIM)
+        for start in range(0, waiting, KEYS):
+            column = start + tl.arange(0, KEYS)
+            keys = _load_slots(depth_k, place, column, slots, DIM, CHUNKED)
+            values = _load_slots(depth_v, place, column, slots, V_DIM, CHUNKED)
+            logits = _logits(up.queries, keys, bias, place, rows, column, slots, scale, PRECISION)
+            weights, dlogits = _gradient(up, logits, values, PRECISION)
+            dqueries = tl.dot(dlogits.to(keys.dtype), keys, dqueries, input_precision=PRECISION)
+            if bias is not None:
+                dbias += tl.sum(dlogits, 1)
+            ledger.record(coefficients, *entry, start, rows.owned, dlogits, weights, KEYS)
 
-    for start in range(0, place.length * slots, KEYS):
+    # A ledger leaves about one step, which is not worth a pipeline's shared memory.
+    STAGES: tl.constexpr = None if waiting is None else 1
+    for start in tl.range(first_added, place.length * slots, KEYS, num_stages=STAGES):
         column = start + tl.arange(0, KEYS)
         keys = _load_slots(depth_k, place, column, slots, DIM, CHUNKED)
         values = _load_slots(depth_v, place, column, slots, V_DIM, CHUNKED)
         # A slot's gradient sums over every row tile, so the tiles take the slots in turn.
-        adds = start // KEYS % row_tiles == row_tile if waiting is None else start >= waiting
+        adds = start // KEYS % row_tiles == row_tile
         if k_addend is not None:
             # Asked for early, so that they arrive during the arithmetic.
             owned = (column < place.length * slots) & adds
@@ -289,8 +303,6 @@ def backward(
         dqueries = tl.dot(dlogits.to(keys.dtype), keys, dqueries, input_precision=PRECISION)
         if bias is not None:
             dbias += tl.sum(dlogits, 1)
-        if waiting is not None and start < waiting:
-            ledger.record(coefficients, *entry, start, rows.owned, dlogits, weights, KEYS)
         if ddepth_k is not None and adds:
             dkeys = _over_rows(dlogits, up.queries, PRECISION)
             dvalues = _over_rows(weights, up.dresults, PRECISION)

@@ -27,13 +27,14 @@ def record(
     store_tile(view, pointers + offset(kv_heads, view.head), live, for_values, WIDTH)
 
 
-@triton.jit(do_not_specialize=["filled", "tokens", "kv_heads"])
+@triton.jit(do_not_specialize=["filled", "earlier_slots", "tokens", "kv_heads"])
 def settle(
     total: Slots,
     vectors: Slots,
     coefficients: Slots,
     filled: tl.tensor,
     slots: tl.tensor,
+    earlier_slots: tl.tensor,
     tokens: tl.tensor,
     kv_heads: tl.tensor,
     scale: tl.tensor,
@@ -42,7 +43,10 @@ def settle(
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
-    """One program for each token and head of `total`. `slots` is a multiple of KEYS."""
+    """One program for each token and head of `total`. `slots` is a multiple of KEYS.
+
+    Only the first `earlier_slots` of `total` hold a gradient to add to.
+    """
     job = tl.program_id(0) // (2 * kv_heads)
     batch, token, head = job // tokens, job % tokens, tl.program_id(0) % (2 * kv_heads)
     factor = tl.where(head < kv_heads, scale, 1.0)
@@ -54,6 +58,6 @@ def settle(
         column = start + tl.arange(0, KEYS)
         left = load_tile(coefficients, rows + offset(start, coefficients.dim), row < filled, KEYS)
         targets = row_pointers(total, batch, token, head) + offset(column, total.slot)
-        earlier = load_tile(total, targets, column < slots, DIM)
+        earlier = load_tile(total, targets, column < earlier_slots, DIM)
         share = tl.dot(tl.trans(left), right, input_precision=PRECISION)
         store_tile(total, targets, column < slots, earlier.to(tl.float32) + share * factor, DIM)
