@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from benchmarks.shapes import Inputs
-from benchmarks.timing import progress
+from benchmarks.timing import median_ms, progress
 from moda_dispatch import explain, moda_attention
 
 # Rounding to bfloat16 alone gives about 3e-3.
@@ -108,6 +108,17 @@ def depth_free_calls(causal: bool) -> dict[str, Callable[..., Tensor]]:
 def depth_free_peers(inputs: Inputs, dout: Tensor, causal: bool) -> dict[str, Contender]:
     calls = depth_free_calls(causal)
     return {name: Contender(attend, inputs[:3], dout) for name, attend in calls.items()}
+
+
+def speed_ups(field: dict[str, Contender], peers: str, backward: bool = True) -> dict[str, Any]:
+    """Times the field, and compares `auto` with the fastest whose name starts with `peers`."""
+    report: dict[str, Any] = {}
+    for label, method in (("forward", "forward"), ("forward+backward", "train"))[: 1 + backward]:
+        times = median_ms({name: getattr(each, method) for name, each in field.items()})
+        report[f"{label} ms"] = times
+        if theirs := [ms for name, ms in times.items() if name.startswith(peers)]:
+            report[f"{label} speed-up"] = min(theirs) / times["auto"]
+    return report
 
 
 def require_within(label: str, value: Tensor, exact: Tensor, tolerance: float) -> None:

@@ -82,14 +82,21 @@ def _in_fresh_process(code: str, **environment: str) -> float:
     return float(subprocess.check_output(command, env=os.environ | environment).split()[-1])
 
 
+_FIRST_CALLS = {
+    "MoDA": "step = ours('triton', *random_inputs(SHAPES['llm-d128'])).train",
+    "HSTU": "from benchmarks import hstu; step = hstu.ours().train",
+}
+
+
+def _first_call(setup: str) -> float:
+    code = "start = time.time(); step(); torch.cuda.synchronize(); print(time.time() - start)"
+    with tempfile.TemporaryDirectory() as cache:
+        return _in_fresh_process(f"import time; {setup}; {code}", TRITON_CACHE_DIR=cache)
+
+
 def first_call() -> dict[str, Any]:
     """Seconds for a new process's first forward and backward, with an empty Triton cache."""
-    code = (
-        "import time; step = ours('triton', *random_inputs(SHAPES['llm-d128'])).train\n"
-        "start = time.time(); step(); torch.cuda.synchronize(); print(time.time() - start)"
-    )
-    with tempfile.TemporaryDirectory() as cache:
-        return {"triton s": _in_fresh_process(code, TRITON_CACHE_DIR=cache)}
+    return {f"{name} s": _first_call(setup) for name, setup in _FIRST_CALLS.items()}
 
 
 def host() -> dict[str, Any]:

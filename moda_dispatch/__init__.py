@@ -1,7 +1,8 @@
 """Mixture-of-Depths Attention for PyTorch, on the fastest backend that can run each call."""
 
-from moda_backends.protocol import Backend, MoDACall
+from moda_backends.protocol import Backend, HSTUCall, MoDACall
 from moda_dispatch.dispatch import BackendUnavailable, Explanation
+from moda_dispatch.hstu import hstu_attention
 from moda_dispatch.moda import depth_attention, moda_attention, moda_attention_varlen
 from moda_dispatch.operators import explain, register_backend
 from moda_dispatch.softmax_tools import merge_attention, moda_weights
@@ -12,9 +13,11 @@ __all__ = [
     "Backend",
     "BackendUnavailable",
     "Explanation",
+    "HSTUCall",
     "MoDACall",
     "depth_attention",
     "explain",
+    "hstu_attention",
     "merge_attention",
     "moda_attention",
     "moda_attention_varlen",

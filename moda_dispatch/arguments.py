@@ -89,6 +89,11 @@ def indices(name: str, value: Any, axis: str) -> None:
         raise TypeError(f"{name} must be int32 or int64, got {value.dtype}")
 
 
+def sent(value: Tensor, device: torch.device) -> Tensor:
+    """A CPU tensor on `device`, with no wait. The caller may then change theirs, even if pinned."""
+    return value if device.type == "cpu" else value.clone().to(device, non_blocking=True)
+
+
 def offsets(
     name: str, value: Tensor, total: int, longest: tuple[str, int | None], device: torch.device
 ) -> Tensor:

@@ -101,6 +101,11 @@ class Registry:
         return Explanation(chosen, objections)
 
 
+def triton_on_a_gpu(call: Any) -> tuple[str, ...]:
+    """The ranking of an operator whose only kernels are ours."""
+    return ("triton",) if call.q.is_cuda else ()
+
+
 def _names(request: str) -> list[str]:
     return [name for name in "".join(request.lower().split()).split(",") if name]
 

@@ -141,12 +141,12 @@ def upstream_gradients(outputs, dtype):
     return [randn(x.shape, "contiguous", dtype, generator).to(x.dtype) for x in outputs]
 
 
-def differentiate(result, args, dtype):
+def differentiate(result, args, dtype, names=("out", "lse")):
     """The results and every gradient, for fixed random upstream gradients rounded to `dtype`."""
     outputs = result if isinstance(result, tuple) else (result,)
     upstream = upstream_gradients(outputs, dtype)
-    wanted = {name: args[name] for name in INPUTS if name in args and args[name].requires_grad}
-    results = dict(zip(("out", "lse"), (x.detach() for x in outputs), strict=False))
+    wanted = {name: x for name, x in args.items() if torch.is_tensor(x) and x.requires_grad}
+    results = dict(zip(names, (x.detach() for x in outputs), strict=False))
     if wanted:
         poison_free_memory()
         grads = torch.autograd.grad(outputs, [*wanted.values()], upstream, materialize_grads=True)
@@ -160,10 +160,16 @@ def run(backend, args, operator=None):
     return differentiate(result, args, args["q"].dtype)
 
 
+def cast(args, dtype):
+    """The arguments, with fresh copies of the floating-point tensors."""
+    floats = {name: x for name, x in args.items() if torch.is_tensor(x) and x.is_floating_point()}
+    return args | {
+        name: x.detach().to(dtype).requires_grad_(x.requires_grad) for name, x in floats.items()
+    }
+
+
 def run_reference(args, dtype):
-    rounding, args = args["q"].dtype, dict(args)
-    for name in set(INPUTS) & set(args):
-        args[name] = args[name].detach().to(dtype).requires_grad_(args[name].requires_grad)
+    rounding, args = args["q"].dtype, cast(args, dtype)
     return_lse = args.pop("return_lse", False)
     result = (reference.moda_packed if "cu_seqlens_q" in args else reference.moda)(**args)
     return differentiate(result if return_lse else result[0], args, rounding)
@@ -178,22 +184,17 @@ def _error(value, exact):
     return _largest(torch.where(value == exact, 0, value.double() - exact.double()))
 
 
-class Expected:
+class Allowance:
     """The float64 results, and for each an allowance of twice plain PyTorch's error.
 
     One unit in the last place comes on top, because plain PyTorch can be exact by luck. float32
-    and float64 get 32, for approximate exponentials, and one per unit of lse: a backward that
-    recomputes exp(logit - lse) inherits the rounding of lse as a relative error.
+    and float64 get 32, for approximate exponentials. `cancellation` is for true values of 0.
     """
 
-    def __init__(self, args):
+    def __init__(self, reference, args, more_units=0, cancellation=0):
         dtype = args["q"].dtype
-        self.exact, plain = run_reference(args, torch.float64), run_reference(args, dtype)
-        units = torch.finfo(dtype).eps
-        if dtype.itemsize > 2:
-            lse = run_reference(args | {"return_lse": True}, torch.float64)["lse"]
-            units *= 32 + _largest(lse.nan_to_num(neginf=0))
-        cancellation = 1e-13 if dtype == torch.float64 else 1e-5  # where the true value is 0
+        self.exact, plain = reference(args, torch.float64), reference(args, dtype)
+        units = torch.finfo(dtype).eps * ((32 if dtype.itemsize > 2 else 1) + more_units)
         self.allowed = {
             name: 2 * _error(plain[name], exact)
             + units * _largest(exact.nan_to_num(neginf=0))
@@ -211,6 +212,19 @@ class Expected:
     def check_agreement(self, first, second):
         for name, allowed in self.allowed.items():
             assert _error(first[name], second[name]) <= allowed, name
+
+
+class Expected(Allowance):
+    """For MoDA. float32 and float64 get one more unit for each unit of lse: a backward that
+    recomputes exp(logit - lse) inherits the rounding of lse as a relative error.
+    """
+
+    def __init__(self, args):
+        dtype, more_units = args["q"].dtype, 0
+        if dtype.itemsize > 2:
+            lse = run_reference(args | {"return_lse": True}, torch.float64)["lse"]
+            more_units = _largest(lse.nan_to_num(neginf=0))
+        super().__init__(run_reference, args, more_units, 1e-13 if dtype == torch.float64 else 1e-5)
 
 
 def check(backend, case):

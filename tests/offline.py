@@ -17,8 +17,8 @@ from triton.backends.nvidia import compiler as nvidia
 from moda_backends import ledger
 from moda_backends.gpu import Gpu
 from moda_backends.ops import DepthGrads, Upstream, empty_results
-from moda_backends.protocol import MoDACall
-from moda_backends.triton import depth, heads, offsets, sequence
+from moda_backends.protocol import HSTUCall, MoDACall
+from moda_backends.triton import depth, heads, hstu, offsets, sequence
 
 GPUS = {
     "sm80": Gpu(80, 166_912, 108),
@@ -68,6 +68,7 @@ def compiling_for(gpu):
     with (
         mock.patch.object(triton.JITFunction, "run", compile_only),
         mock.patch.object(sequence, "describe", lambda device: gpu),
+        mock.patch.object(hstu, "describe", lambda device: gpu),
     ):
         yield kernels
 
@@ -103,10 +104,27 @@ def norm_and_rotate(x):
     heads.backward(heads.forward(x, transform), x, transform)
 
 
+def hstu_call(dim, dtype, tokens=512, delta=None, targets=False, options=(True, 0, 0, 0)):
+    q, k = (
+        torch.empty(x, 4, dim, dtype=dtype, device="meta")
+        for x in (2 * (delta or 0) or tokens, tokens)
+    )
+    bounds = torch.empty(3, dtype=torch.int32, device="meta")
+    targets = bounds[:2] if targets else None
+    return HSTUCall(q, k, k, bounds, bounds, targets, 0.1, tokens, *options, delta is not None)
+
+
+def train_hstu(call):
+    hstu.backward(call, hstu.forward(call))
+
+
 def half_tiles(dtype=torch.bfloat16):
     for dim in (64, 128, 256):
         train(make_call(dim, dtype))
         sequence.forward(make_call(dim, dtype, tq=1, tk=4096))
+        train_hstu(hstu_call(dim, dtype))
+        for delta in (16, 64):
+            hstu.forward(hstu_call(dim, dtype, delta=delta))
         wide = make_call(dim, dtype, group=128)
         out, lse = depth.forward(wide, empty_results(wide))
         grads = DepthGrads(wide.depth_k, wide.depth_v, None, (wide.depth_k, wide.depth_v))
@@ -129,6 +147,7 @@ def every_option():
     through_a_ledger(make_call(72, torch.float16, batch=1, group=3, **packed))
     norm_and_rotate(call.q)
     offsets.divide(index, 9, 512)
+    train_hstu(hstu_call(24, torch.bfloat16, targets=True))
 
 
 def changing_sizes():
@@ -138,6 +157,7 @@ def changing_sizes():
         call = make_call(64, torch.bfloat16, tq=tokens, slots=17 + step)
         through_a_ledger(call)
         norm_and_rotate(call.q)
+        train_hstu(hstu_call(16, torch.bfloat16, tokens, options=(step % 2 == 0, *[step] * 3)))
 
 
 if __name__ == "__main__":

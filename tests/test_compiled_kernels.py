@@ -19,6 +19,9 @@ KERNELS = {
     "ledger.settle",
     "heads.forward",
     "heads.backward",
+    "hstu.by_queries",
+    "hstu.by_keys",
+    "schedule.longest_first",
 }
 
 

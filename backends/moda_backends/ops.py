@@ -91,13 +91,13 @@ def on_device(device: torch.device) -> contextlib.AbstractContextManager[Any]:
     return contextlib.nullcontext()
 
 
-def _guarded(run: Callable[..., Any]) -> Callable[..., Any]:
-    def guarded(call: MoDACall, *args: Any) -> Any:
+def guarded(run: Callable[..., Any]) -> Callable[..., Any]:
+    def on_its_device(call: Any, *args: Any) -> Any:
         device = call.q.device
         with on_device(device), autocast.off(device):
             return run(call, *args)
 
-    return guarded
+    return on_its_device
 
 
 def is_plain(args: tuple[Any, ...]) -> bool:
@@ -141,7 +141,7 @@ def define(
 ) -> Callable[[MoDACall], MoDAResult]:
     """Registers `moda_dispatch::{name}_forward` and `_backward`; returns a backend's `run`."""
 
-    passes = PASSES[name] = Passes(_guarded(forward), _guarded(backward), takes_ledger)
+    passes = PASSES[name] = Passes(guarded(forward), guarded(backward), takes_ledger)
 
     def run_forward(*fields: Any) -> tuple[Tensor, Tensor]:
         return passes.forward(MoDACall(*fields))

@@ -83,3 +83,42 @@ class MoDACall(NamedTuple):
 # (out, lse). The lse may be None unless the call has `return_lse`.
 MoDAResult = tuple[Tensor, Tensor | None]
 MoDABackend = Backend[MoDACall, MoDAResult]
+
+
+class HSTUCall(NamedTuple):
+    """A validated HSTU call.
+
+    The offsets are int32, start at 0, never fall and stay within the tensors. A sequence's last
+    query stands at its last key. `num_targets` is unchecked: clamp it to [0, length].
+    """
+
+    q: Tensor  # [total_q, H, D]
+    k: Tensor  # [total, H, D]
+    v: Tensor  # [total, H, Dv]
+    q_offsets: Tensor  # [Z + 1]; seq_offsets again unless delta_q
+    seq_offsets: Tensor  # [Z + 1]
+    num_targets: Tensor | None  # [Z]
+    alpha: float
+    scaling_seq_len: int  # the output's divisor
+    causal: bool
+    max_attn_len: int  # 0 is no window
+    contextual_seq_len: int
+    min_full_attn_seq_len: int
+    delta_q: bool
+
+    @property
+    def sequences(self) -> int:
+        return self.seq_offsets.shape[0] - 1
+
+    @property
+    def out_shape(self) -> tuple[int, ...]:
+        return (*self.q.shape[:2], self.v.shape[2])
+
+    @property
+    def scale(self) -> float:
+        return self.alpha
+
+    @property
+    def window(self) -> int:
+        """`max_attn_len` as a plain limit on distances."""
+        return self.max_attn_len or self.k.shape[0]

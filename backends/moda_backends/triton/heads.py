@@ -9,7 +9,7 @@ from moda_backends import ops
 from moda_backends.copying import copy_rows
 from moda_backends.triton.kernels import heads as kernels
 from moda_backends.triton.kernels.memory import Rows
-from moda_backends.triton.launch import dense
+from moda_backends.triton.launch import dense, rows
 from moda_backends.triton.tiles import ceil_div, head_rows
 
 
@@ -23,7 +23,7 @@ class Transform(NamedTuple):
 
 
 def _heads(x: Tensor | None) -> Rows | None:
-    return None if x is None else Rows(x, *(0, *x.stride())[-4:])
+    return None if x is None else rows(x)
 
 
 def _angles(part: Tensor | None) -> Rows | None:

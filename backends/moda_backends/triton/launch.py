@@ -5,13 +5,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moda_backends.protocol import MoDACall
+from moda_backends.protocol import HSTUCall, MoDACall
 from moda_backends.triton.kernels.memory import Rows, Slots
 from moda_backends.triton.tiles import Tiles
 
+AnyCall = MoDACall | HSTUCall
+
 
 def rows(tensor: Tensor) -> Rows:
-    return Rows(tensor, *tensor.stride())
+    """[B, T, H, D], or [T, H, D] as a batch of one."""
+    return Rows(tensor, *(0, *tensor.stride())[-4:])
 
 
 def slots(tensor: Tensor | None) -> Slots | None:
@@ -27,8 +30,8 @@ def sequence_count(call: MoDACall) -> int:
     return 0 if call.cu_seqlens_q is None else call.cu_seqlens_q.shape[0] - 1
 
 
-def head_size(call: MoDACall) -> int:
-    return max(call.q.shape[3], call.v.shape[3])
+def head_size(call: AnyCall) -> int:
+    return max(call.q.shape[-1], call.v.shape[-1])
 
 
 def precision(dtype: torch.dtype, head_size: int) -> str | None:
@@ -44,7 +47,7 @@ def precision(dtype: torch.dtype, head_size: int) -> str | None:
 
 
 def launch(
-    kernel: Any, programs: int, tiles: Tiles, call: MoDACall, *args: Any, **constants: Any
+    kernel: Any, programs: int, tiles: Tiles, call: AnyCall, *args: Any, **constants: Any
 ) -> None:
     """Grids are one-dimensional, since CUDA limits the other two axes to 65,535."""
     if tiles.registers:
@@ -53,8 +56,8 @@ def launch(
         kernel[(programs,)](
             *args,
             scale=call.scale,
-            DIM=call.q.shape[3],
-            V_DIM=call.v.shape[3],
+            DIM=call.q.shape[-1],
+            V_DIM=call.v.shape[-1],
             PRECISION=precision(call.q.dtype, head_size(call)),
             ROWS=tiles.rows,
             KEYS=tiles.keys,

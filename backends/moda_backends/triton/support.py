@@ -8,7 +8,7 @@ from torch import Tensor
 
 from moda_backends import compiling
 from moda_backends.gpu import describe
-from moda_backends.protocol import MoDACall
+from moda_backends.protocol import HSTUCall, MoDACall
 
 OLDEST_TRITON = (3, 6)
 MAX_HEAD_SIZE = 256
@@ -42,18 +42,29 @@ def device_objection(device: torch.device, bfloat16: bool) -> str | None:
     return _device_objection(device, bfloat16)
 
 
-def objections(call: MoDACall) -> Iterator[str]:
-    q = call.q
-    batch, tokens, heads, dim = q.shape
-    _, keys, _, v_dim = call.v.shape
+def _tensor_objections(q: Tensor, v: Tensor, widest: int = MAX_HEAD_SIZE) -> Iterator[str]:
+    dim, v_dim = q.shape[-1], v.shape[-1]
     if reason := device_objection(q.device, q.dtype == torch.bfloat16):
         yield reason
     if q.dtype not in DTYPES:
         yield f"needs float16, bfloat16 or float32, got {q.dtype}"
-    if dim > MAX_HEAD_SIZE or v_dim > MAX_HEAD_SIZE:
-        yield f"needs head sizes up to {MAX_HEAD_SIZE}, got {int(dim)} and {int(v_dim)}"
-    if tokens > MAX_TOKENS or keys > MAX_TOKENS or batch * tokens * heads > MAX_QUERY_ROWS:
+    if dim > widest or v_dim > widest:
+        yield f"needs head sizes up to {widest}, got {int(dim)} and {int(v_dim)}"
+
+
+def objections(call: MoDACall) -> Iterator[str]:
+    batch, tokens, heads, _ = call.q.shape
+    yield from _tensor_objections(call.q, call.v)
+    too_long = tokens > MAX_TOKENS or call.k.shape[1] > MAX_TOKENS
+    if too_long or batch * tokens * heads > MAX_QUERY_ROWS:
         yield "needs at most 2^28 tokens in a row of the batch, and under 2^31 query rows in all"
+
+
+def hstu_objections(call: HSTUCall) -> Iterator[str]:
+    tokens, heads = max(call.q.shape[0], call.k.shape[0]), call.q.shape[1]
+    yield from _tensor_objections(call.q, call.v)
+    if tokens > MAX_TOKENS or (tokens + call.sequences + 1) * heads > MAX_QUERY_ROWS:
+        yield "needs at most 2^28 tokens, and (tokens + sequences) x heads under 2^31"
 
 
 def can_transform_heads(x: Tensor) -> bool:

@@ -87,6 +87,20 @@ def decode_tiles(itemsize: int, head_size: int, gpu: Gpu) -> Tiles:
 
 
 @functools.cache
+def hstu_tiles(
+    kernel: SequenceKernel, itemsize: int, head_size: int, delta: int | None, gpu: Gpu
+) -> Tiles:
+    """`delta` is the number of queries in each sequence, if they all have the same."""
+    tiles = sequence_tiles(kernel, itemsize, head_size, gpu)
+    if kernel == "forward" and delta is not None:
+        if delta <= MIN_TILE:
+            return decode_tiles(itemsize, head_size, gpu)
+        if delta <= 64 < tiles.rows:
+            return tiles._replace(rows=64, warps=4, registers=None)
+    return tiles
+
+
+@functools.cache
 def depth_tiles(
     kernel: DepthKernel, itemsize: int, head_size: int, rows: int, addends: bool = False
 ) -> Tiles:

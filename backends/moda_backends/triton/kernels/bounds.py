@@ -31,8 +31,16 @@ class Span(NamedTuple):
 
 
 @triton.jit
-def _clamped(pointer: tl.tensor, limit: tl.tensor) -> tl.tensor:
+def clamped(pointer: tl.tensor, limit: tl.tensor) -> tl.tensor:
     return tl.minimum(tl.maximum(tl.load(pointer).to(tl.int64), 0), limit).to(tl.int32)
+
+
+@triton.jit
+def packed_rows(
+    offsets: tl.tensor, sequence: tl.tensor, sequences: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """A sequence's first row and its end. One past the last sequence, they are the same."""
+    return tl.load(offsets + sequence), tl.load(offsets + tl.minimum(sequence + 1, sequences))
 
 
 @triton.jit
@@ -75,18 +83,15 @@ def locate(
         own_end = total
         q_begin, q_end, k_begin, k_end = zero, q_total, zero, k_total
         if limits.kv_start is not None:
-            k_begin = _clamped(limits.kv_start + batch, k_total)
+            k_begin = clamped(limits.kv_start + batch, k_total)
         if limits.kv_end is not None:
-            k_end = _clamped(limits.kv_end + batch, k_total)
+            k_end = clamped(limits.kv_end + batch, k_total)
     else:
         offsets = limits.cu_seqlens_k if OF_KEYS else limits.cu_seqlens_q
         sequence = _packed_sequence(tile, offsets, sequences, TOKENS)
-        following = tl.minimum(sequence + 1, sequences)
         batch = zero
-        q_begin = tl.load(limits.cu_seqlens_q + sequence)
-        q_end = tl.load(limits.cu_seqlens_q + following)
-        k_begin = tl.load(limits.cu_seqlens_k + sequence)
-        k_end = tl.load(limits.cu_seqlens_k + following)
+        q_begin, q_end = packed_rows(limits.cu_seqlens_q, sequence, sequences)
+        k_begin, k_end = packed_rows(limits.cu_seqlens_k, sequence, sequences)
         begin = k_begin if OF_KEYS else q_begin
         first = begin + (tile - begin // TOKENS - sequence) * TOKENS
         own_end = tl.where(sequence == sequences, total, k_end if OF_KEYS else q_end)

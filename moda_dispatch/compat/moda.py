@@ -15,8 +15,6 @@ from torch import Tensor
 from moda_dispatch import arguments
 from moda_dispatch.moda import depth_attention, moda_attention
 
-__all__ = ["parallel_fda", "parallel_moda", "parallel_moda_chunk_visible"]
-
 # The original's depth chunk is however many tokens fit in its query tile.
 _CHUNK_VISIBLE_ROWS = 64
 

@@ -1,0 +1,81 @@
+"""Differentiable `torch.library` operators whose backward needs nothing but the call itself."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from moda_backends import ops
+
+
+class Signature(NamedTuple):
+    call: Callable[..., Any]  # a NamedTuple, with its tensors first
+    schema: str  # of its fields
+    differentiable: int  # how many of the leading fields get a gradient, unless they are None
+    results: int
+    empty_results: Callable[[Any], Sequence[Tensor]]
+
+
+def define(
+    name: str,
+    signature: Signature,
+    forward: Callable[..., Sequence[Tensor]],
+    backward: Callable[..., Sequence[Tensor]],
+) -> Callable[[Any], tuple[Tensor, ...]]:
+    """Registers `moda_dispatch::{name}_forward` and `_backward`, and returns a function of a call.
+
+    `forward(call)` and `backward(call, *dresults)` return fresh contiguous tensors. The first
+    result always has a gradient; the others' may be None.
+    """
+    make_call, schema, differentiable, results, empty_results = signature
+    tensors = schema.count("Tensor")
+    forward, backward = ops.guarded(forward), ops.guarded(backward)
+
+    def run_forward(*fields: Any) -> list[Tensor]:
+        return list(forward(make_call(*fields)))
+
+    def run_backward(*args: Any) -> list[Tensor]:
+        return list(backward(make_call(*args[results:]), *args[:results]))
+
+    def empty_grads(*args: Any) -> list[Tensor]:
+        inputs = args[results : results + differentiable]
+        return [x.new_empty(x.shape) for x in inputs if x is not None]
+
+    def save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        ctx.save_for_backward(*inputs[:tensors])
+        ctx.options = inputs[tensors:]
+        ctx.set_materialize_grads(False)
+
+    def differentiate(ctx: Any, dout: Tensor | None, *more: Tensor | None) -> tuple[Any, ...]:
+        call = make_call(*ctx.saved_tensors, *ctx.options)
+        args = (empty_results(call)[0].zero_() if dout is None else dout, *more, *call)
+        # Under create_graph, the operator is what refuses a second derivative.
+        direct = ops.is_eager(args) and not torch.is_grad_enabled()
+        grads = iter(run_backward(*args) if direct else backward_op(*args))
+        wanted = [None if x is None else next(grads) for x in call[:differentiable]]
+        return (*wanted, *[None] * (len(call) - differentiable))
+
+    dresults = "".join(f"Tensor? dresult{index}, " for index in range(results))
+    forward_op, backward_op = (
+        torch.library.custom_op(
+            f"moda_dispatch::{name}_{which}", run, mutates_args=(), schema=f"({args}) -> Tensor[]"
+        )
+        for which, run, args in (
+            ("forward", run_forward, schema),
+            ("backward", run_backward, dresults + schema),
+        )
+    )
+    forward_op.register_fake(lambda *fields: list(empty_results(make_call(*fields))))
+    backward_op.register_fake(empty_grads)
+    forward_op.register_autograd(lambda ctx, grads: differentiate(ctx, *grads), setup_context=save)
+
+    class Eager(torch.autograd.Function):
+        backward = staticmethod(differentiate)
+
+        @staticmethod
+        def forward(ctx: Any, *fields: Any) -> tuple[Tensor, ...]:
+            save(ctx, fields, None)
+            return tuple(run_forward(*fields))
+
+    return lambda call: Eager.apply(*call) if ops.is_eager(call) else tuple(forward_op(*call))

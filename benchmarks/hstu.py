@@ -1,0 +1,76 @@
+"""HSTU attention beside the legacy kernel."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from benchmarks import contenders
+from benchmarks.contenders import Contender
+from moda_dispatch import hstu_attention
+
+SEQUENCES, SHORTEST, LONGEST, HEADS = 128, 128, 2048, 4
+WINDOW, DELTA = 256, 16
+
+
+@functools.cache
+def _offsets() -> Tensor:
+    generator = torch.Generator().manual_seed(0)
+    lengths = torch.randint(SHORTEST, LONGEST + 1, (SEQUENCES,), generator=generator)
+    return torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
+
+
+def random_inputs(
+    dim: int, delta: int | None = None, device: str = "cuda"
+) -> tuple[list[Tensor], Tensor, Tensor]:
+    """Returns [q, k, v], dout and the offsets."""
+    keys = int(_offsets()[-1])
+    queries = keys if delta is None else SEQUENCES * delta
+    dout, *qkv = (
+        torch.randn(rows, HEADS, dim, device=device, dtype=torch.bfloat16)
+        for rows in (queries, queries, keys, keys)
+    )
+    return [x.requires_grad_() for x in qkv], dout, _offsets().to(device)
+
+
+def ours(dim: int = 128, window: int = 0, delta: int | None = None, **options: Any) -> Contender:
+    inputs, dout, offsets = random_inputs(dim, delta)
+    options |= {"max_seq_len": LONGEST, "alpha": dim**-0.5, "max_attn_len": window}
+    attend = functools.partial(hstu_attention, seq_offsets=offsets, delta_q=bool(delta), **options)
+    return Contender(attend, inputs, dout)
+
+
+def _field(dim: int, window: int, delta: int | None) -> dict[str, Contender]:
+    field = {"auto": ours(dim, window, delta)}
+    if legacy := contenders.peer("legacy_hstu"):
+        offsets = _offsets().cuda()
+
+        def attend(sort: bool, *qkv: Tensor) -> Any:
+            args = (LONGEST, dim**-0.5, *qkv, offsets)
+            if delta:
+                return legacy.triton_cached_hstu_mha(*args, max_attn_len=window)
+            return legacy.triton_hstu_mha(*args, True, max_attn_len=window, sort_by_length=sort)
+
+        for name, sort in (("legacy", False), ("legacy, sorted", True))[: 1 if delta else 2]:
+            field[name] = field["auto"]._replace(attend=functools.partial(attend, sort))
+    return field
+
+
+def _compare(dim: int = 128, window: int = 0, delta: int | None = None) -> dict[str, Any]:
+    field = _field(dim, window, delta)
+    attend, inputs, dout, _ = field["auto"]
+    wide = [x.detach().float().requires_grad_() for x in inputs]
+    exact = Contender(functools.partial(attend, backend="torch"), wide, dout.float()).train()
+    for name, each in field.items():
+        contenders.require_close(name, [each.forward()] if delta else each.train(), exact)
+    return contenders.speed_ups(field, "legacy", backward=not delta)
+
+
+def run() -> dict[str, Any]:
+    return {
+        "D=128": _compare(),
+        "D=64": _compare(64),
+        f"D=128, a window of {WINDOW}": _compare(window=WINDOW),
+        f"D=128, delta={DELTA}": _compare(delta=DELTA),
+    }

@@ -1,0 +1,12 @@
+"""The entry points of the kernels that we replace, by their own names and signatures."""
+
+from moda_dispatch.compat.hstu import triton_cached_hstu_mha, triton_hstu_mha
+from moda_dispatch.compat.moda import parallel_fda, parallel_moda, parallel_moda_chunk_visible
+
+__all__ = [
+    "parallel_fda",
+    "parallel_moda",
+    "parallel_moda_chunk_visible",
+    "triton_cached_hstu_mha",
+    "triton_hstu_mha",
+]
