@@ -51,7 +51,6 @@ CASES = {
 
 @every_backend
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.filterwarnings("ignore:overflow encountered")
 def test_matches_reference(backend, name, deterministic):
     args = CASES[name].arguments()
     results = run(backend, args)

@@ -30,7 +30,8 @@ def plain():
     """The module with NumPy for Triton, which is a hundred times as fast as the interpreter."""
     names = ("where", "minimum", "maximum", "min", "max", "zeros_like")
     tl = types.SimpleNamespace(**{name: getattr(np, name) for name in names})
-    tl.tensor, tl.constexpr, tl.cdiv = object, int, lambda count, step: -(-count // step)
+    tl.tensor = tl.tuple = tl.constexpr = object
+    tl.cdiv = lambda count, step: -(-count // step)
     triton = types.SimpleNamespace(jit=lambda function: function, language=tl)
     source = Path(moda_backends.triton.kernels.__file__).with_name("hstu_mask.py").read_text()
     module = types.ModuleType("plain")
@@ -76,7 +77,9 @@ def test_a_walk_meets_each_pair_once_and_no_hidden_tile(plain, causal, rows, key
             query, key = tokens(first_query, rows, length)[:, None], tokens(first_key, keys, length)
             low, high = plain.keys_seen_by_all(rule, first_query, first_query + rows - 1)
             clear = low <= key[0] and key[-1] < high
-            met[query, key] += True if clear else plain.visible(rule, query, key)
+            met[query, key] += (
+                True if clear else plain.visible(rule, query, first_key, key - first_key)
+            )
             assert exact[query, key].any(), options
         assert (met == exact)[origin:].all(), options
 

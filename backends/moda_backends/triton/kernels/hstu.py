@@ -22,6 +22,7 @@ from moda_backends.triton.kernels.memory import (
 from moda_backends.triton.kernels.softmax import LOG2_E
 
 _SIZES = ["sequences", "total", "heads", "context", "window", "full_rows", "causal"]
+HIDDEN = tl.constexpr(-1000.0)  # a logit at which SiLU and its derivative round to 0
 
 
 class Batch(NamedTuple):
@@ -70,22 +71,20 @@ def _tile(
 
 
 @triton.jit
-def _silu(
-    products: tl.tensor, alpha: tl.tensor, BY_TANH: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """silu(alpha * products), and twice its derivative."""
+def _silu(half: tl.tensor, BY_TANH: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """From x / 2, returns silu(x) and twice its derivative."""
     if BY_TANH:
-        half = products * (0.5 * alpha)
         tanh = tl.inline_asm_elementwise(
             "tanh.approx.f32 $0, $1;", "=f,f", [half], tl.float32, is_pure=True, pack=1
         )
         value = half * tanh + half
         return value, tanh + ((value + 1.0) - value * tanh)
     else:
-        root = tl.rsqrt(1.0 + tl.exp2(products * (-LOG2_E * alpha)))
-        sigmoid = root * root
-        value = products * alpha * sigmoid
-        return value, 2.0 * (sigmoid + (value - value * sigmoid))
+        # Twice the sigmoid. Triton has a bare rsqrt instruction, but no bare reciprocal.
+        root = tl.rsqrt(0.5 + tl.exp2(half * (-2.0 * LOG2_E) - 1.0))
+        doubled = root * root
+        value = half * doubled
+        return value, doubled + value * (2.0 - doubled)
 
 
 @triton.jit(do_not_specialize=_SIZES)
@@ -135,18 +134,18 @@ def by_queries(
         is_key = key_steps < tile.length - key
         keys = load_tile(k, k_rows + offset(key, k.token), is_key, DIM)
         values = load_tile(v, v_rows + offset(key, v.token), is_key, V_DIM)
-        products = tl.dot(queries, tl.trans(keys), input_precision=PRECISION)
+        half = tl.dot(queries, tl.trans(keys), input_precision=PRECISION) * (0.5 * scale)
+        if (key < clear_low) | (key + KEYS > clear_high):
+            seen = mask.visible(rule, query[:, None], key, key_steps[None, :])
+            half = tl.where(seen, half, HIDDEN)
         if dout is None:
-            weights, summed = _silu(products, scale, BY_TANH)[0], values
+            weights, summed = _silu(half, BY_TANH)[0], values
         else:
             dweights = tl.dot(dresults, tl.trans(values), input_precision=PRECISION)
-            weights, summed = dweights * _silu(products, scale, BY_TANH)[1], keys
-        if (key < clear_low) | (key + KEYS > clear_high):
-            seen = mask.visible(rule, query[:, None], key + key_steps[None, :])
-            weights = tl.where(seen, weights, 0.0)
+            weights, summed = dweights * _silu(half, BY_TANH)[1], keys
         acc = tl.dot(weights.to(keys.dtype), summed, acc, input_precision=PRECISION)
 
-    acc = tl.where(live[:, None], acc * (factor if dout is None else 0.5 * scale * factor), 0.0)
+    acc *= factor if dout is None else 0.5 * scale * factor
     store_tile(result, row_pointers(result, 0, row, tile.head), query < tile.owned_end, acc, WIDTH)
 
 
@@ -196,14 +195,14 @@ def by_keys(
         live = steps < tile.length - query
         queries = load_tile(q, q_rows + offset(query, q.token), live, DIM)
         dresults = load_tile(dout, dout_rows + offset(query, dout.token), live, V_DIM)
-        products = tl.dot(keys, tl.trans(queries), input_precision=PRECISION)
-        dweights = tl.dot(values, tl.trans(dresults), input_precision=PRECISION)
-        weights, slopes = _silu(products, scale, BY_TANH)
-        dlogits = dweights * slopes
+        half = tl.dot(keys, tl.trans(queries), input_precision=PRECISION) * (0.5 * scale)
         clear_low, clear_high = mask.keys_seen_by_all(rule, query, query + ROWS - 1)
         if (tile.first < clear_low) | (last_key >= clear_high):
-            seen = mask.visible(rule, query + steps[None, :], key[:, None])
-            weights, dlogits = tl.where(seen, weights, 0.0), tl.where(seen, dlogits, 0.0)
+            seen = mask.visible(rule, query + steps[None, :], 0, key[:, None])
+            half = tl.where(seen, half, HIDDEN)
+        dweights = tl.dot(values, tl.trans(dresults), input_precision=PRECISION)
+        weights, slopes = _silu(half, BY_TANH)
+        dlogits = dweights * slopes
         dvalues = tl.dot(weights.to(keys.dtype), dresults, dvalues, input_precision=PRECISION)
         dkeys = tl.dot(dlogits.to(keys.dtype), queries, dkeys, input_precision=PRECISION)
 

@@ -76,9 +76,10 @@ def keys_seen_by_all(rule: Rule, first: tl.tensor, last: tl.tensor) -> tuple[tl.
 
 
 @triton.jit
-def visible(rule: Rule, query: tl.tensor, key: tl.tensor) -> tl.tensor:
+def visible(rule: Rule, query: tl.tensor, first_key: tl.tensor, steps: tl.tensor) -> tl.tensor:
+    """Whether each query sees key `first_key + steps`, a sum that would take up registers."""
     low, high = seen_keys(rule, query)
-    return ((key >= low) & (key < high)) | (key == query)
+    return ((steps >= low - first_key) & (steps < high - first_key)) | (steps == query - first_key)
 
 
 class Walk(NamedTuple):
@@ -103,9 +104,7 @@ def _run(
 
 
 @triton.jit
-def _walk(
-    origin: tl.tensor, starts: tuple[Any, ...], stops: tuple[Any, ...], STEP: tl.constexpr
-) -> Walk:
+def _walk(origin: tl.tensor, starts: tl.tuple, stops: tl.tuple, STEP: tl.constexpr) -> Walk:
     """The runs may be empty or overlap. Their starts must not fall."""
     gap, second = _run(origin, starts[0], stops[0], STEP)
     start = origin + gap
