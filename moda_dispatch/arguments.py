@@ -6,10 +6,10 @@ import numbers
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from moda_backends import autocast
+from moda_backends.protocol import valid_offsets
 
 _INDEX_DTYPES = (torch.int32, torch.int64)
 
@@ -102,6 +102,18 @@ def offsets(
     Offsets on the CPU are refused unless they are such. Reading any others would wait for their
     device, so they are forced into that form instead.
     """
+    checked = unread_offsets(name, value, total, device, longest)
+    return checked if value.is_cpu else valid_offsets(value, total).to(torch.int32)
+
+
+def unread_offsets(
+    name: str,
+    value: Tensor,
+    total: int,
+    device: torch.device,
+    longest: tuple[str, int | None] = ("", None),
+) -> Tensor:
+    """Like `offsets`, but leaves those on a GPU as they are."""
     indices(name, value, "N + 1")
     if value.shape[0] == 0:
         raise ValueError(f"{name} must hold at least its leading 0, got an empty tensor")
@@ -114,7 +126,7 @@ def offsets(
         check = _checked_offsets_op if torch.compiler.is_compiling() else _checked_offsets
         return check(value, name, total, limit_name, limit).to(device, non_blocking=True)
     same_device(name, value, device)
-    return F.pad(value[1:].clamp(0, total).cummax(0).values, (1, 0)).to(torch.int32)
+    return value
 
 
 def _checked_offsets(

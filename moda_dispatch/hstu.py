@@ -95,11 +95,11 @@ _fitting_op.register_fake(lambda offsets, *_: torch.empty_like(offsets))
 
 def _bounds(
     q: Tensor, k: Tensor, seq_offsets: Tensor, num_targets: Tensor | None, delta_q: bool
-) -> tuple[Tensor, Tensor, Tensor | None]:
-    """Returns q's offsets, k's offsets and the targets, on q's device."""
+) -> tuple[Tensor, Tensor | None, int | None]:
+    """Returns the offsets and the targets on q's device, and delta."""
     arguments.indices("seq_offsets", seq_offsets, "Z + 1")
     device = seq_offsets.device if seq_offsets.is_cpu else q.device
-    offsets = arguments.offsets("seq_offsets", seq_offsets, k.shape[0], ("", None), device)
+    offsets = arguments.unread_offsets("seq_offsets", seq_offsets, k.shape[0], device)
     sequences = offsets.shape[0] - 1
     delta = q.shape[0] // max(sequences, 1) if delta_q else 0
     if delta_q and delta * sequences != q.shape[0]:
@@ -117,10 +117,7 @@ def _bounds(
     if offsets.is_cpu:
         check = _fitting_op if torch.compiler.is_compiling() else _fitting
         offsets = check(offsets, readable_targets, delta).to(q.device, non_blocking=True)
-    if not delta_q:
-        return offsets, offsets, num_targets
-    counted = torch.arange(sequences + 1, dtype=torch.int32, device=q.device)
-    return counted * delta, offsets, num_targets
+    return offsets, num_targets, delta if delta_q else None
 
 
 def checked_call(
@@ -153,5 +150,5 @@ def checked_call(
     full = min(arguments.integer("min_full_attn_seq_len", min_full_attn_seq_len, 0), _LONGEST)
     if dtype := arguments.common_dtype({"q": q, "k": k, "v": v}):
         q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
-    bounds = _bounds(q, k, seq_offsets, num_targets, delta_q)
-    return HSTUCall(q, k, v, *bounds, alpha, divisor, causal, window, context, full, delta_q)
+    offsets, targets, delta = _bounds(q, k, seq_offsets, num_targets, delta_q)
+    return HSTUCall(q, k, v, offsets, targets, alpha, divisor, causal, window, context, full, delta)

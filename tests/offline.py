@@ -111,11 +111,11 @@ def hstu_call(dim, dtype, tokens=512, delta=None, targets=False, options=(True, 
     )
     bounds = torch.empty(3, dtype=torch.int32, device="meta")
     targets = bounds[:2] if targets else None
-    return HSTUCall(q, k, k, bounds, bounds, targets, 0.1, tokens, *options, delta is not None)
+    return HSTUCall(q, k, k, bounds, targets, 0.1, tokens, *options, delta)
 
 
 def train_hstu(call):
-    hstu.backward(call, hstu.forward(call))
+    hstu.backward(call, {}, hstu.forward(call, {}))
 
 
 def half_tiles(dtype=torch.bfloat16):
@@ -123,8 +123,7 @@ def half_tiles(dtype=torch.bfloat16):
         train(make_call(dim, dtype))
         sequence.forward(make_call(dim, dtype, tq=1, tk=4096))
         train_hstu(hstu_call(dim, dtype))
-        for delta in (16, 64):
-            hstu.forward(hstu_call(dim, dtype, delta=delta))
+        hstu.forward(hstu_call(dim, dtype, delta=16), {})
         wide = make_call(dim, dtype, group=128)
         out, lse = depth.forward(wide, empty_results(wide))
         grads = DepthGrads(wide.depth_k, wide.depth_v, None, (wide.depth_k, wide.depth_v))

@@ -165,9 +165,11 @@ def test_long_sequences(dim, dtype):
         check("triton", replace(case, **change))
 
 
-@needs_gpu
 @every_backend
-def test_malformed_bounds_on_the_gpu_are_forced_into_shape(backend):
+def test_malformed_bounds_on_the_gpu_are_forced_into_shape(backend, monkeypatch):
+    if not ON_GPU:
+        monkeypatch.setattr("moda_dispatch.arguments._checked_offsets", lambda x, *_: x)
+        monkeypatch.setattr("moda_dispatch.hstu._fitting", lambda x, *_: x)
     args = Case((30, 0, 10), (0, 0, 10), spare_rows=0).arguments()
     bad = {"seq_offsets": (7, 30, -5, 2**40), "num_targets": (-3, 2, 2**35)}
     bad = {name: torch.tensor(x, device=DEVICE) for name, x in bad.items()}
@@ -176,17 +178,17 @@ def test_malformed_bounds_on_the_gpu_are_forced_into_shape(backend):
 
 
 @pytest.mark.kernels
-@pytest.mark.parametrize("of_keys", [True, False])
-def test_the_longest_sequences_are_scheduled_first(of_keys):
-    from moda_backends.triton.hstu import _schedule
+def test_the_longest_sequences_are_scheduled_first():
+    from moda_backends.triton.hstu import _plan
 
-    lengths = (5, 40, 0, 70, 40, *[3] * 150, 33)
-    table = _schedule(validated(Case(lengths, spare_rows=20)), of_keys, 16).tolist()
+    lengths = (5, 40, 0, 70, 40, *[3] * 300, 33)
+    plan = _plan(validated(Case(lengths, spare_rows=20)), None, 16)
+    table = plan[len(lengths) + 1 :].view(-1, 2).tolist()
     runs = [(z, [tile for _, tile in run]) for z, run in itertools.groupby(table, lambda x: x[0])]
     sizes = [*lengths, 0]
-    assert [z for z, _ in runs] == sorted(range(len(sizes)), key=lambda z: -sizes[z])
+    assert [z for z, _ in runs] == sorted(range(len(sizes)), key=lambda z: (z // 256, -sizes[z]))
     for z, tiles in runs:
-        assert tiles == sorted(range(len(tiles)), reverse=not of_keys)
+        assert tiles == list(range(len(tiles)))
         assert 16 * len(tiles) >= (*lengths, 20)[z]
 
 

@@ -91,11 +91,20 @@ class Model:
         ({"first": 26, "layers": 6, "step": 2}, [(6, 32), (6, 16)]),
         ({"first": 17, "layers": 6, "group": 3}, [(15, 16), (3, 16)]),
         ({"first": 16, "layers": 2, "shape": (2, 2, 2, 24), "group": 1}, [(2, 16)]),
+        ({"first": 17, "layers": 2, "shape": (1, 1, 12, 16), "group": 3}, [(6, 16)]),
         ({"first": 16, "layers": 3, "dtype": HALF}, [(6, 16)]),
         ({"first": 17, "layers": 2, "group": 5}, []),
         ({"first": 14, "layers": 3}, []),
     ],
-    ids=["two tiles", "a full ledger", "batches and heads", "half", "a wide group", "few slots"],
+    ids=[
+        "two tiles",
+        "a full ledger",
+        "batches and heads",
+        "packs of heads",
+        "half",
+        "a wide group",
+        "few slots",
+    ],
 )
 def test_several_layers_share_a_pass(options, passes, deterministic):
     assert Model(**options).check() == passes
@@ -105,7 +114,7 @@ def test_several_layers_share_a_pass(options, passes, deterministic):
 @pytest.mark.parametrize("dim", [64, 128, 256])
 @pytest.mark.parametrize("backend", ["triton", "cudnn", "auto"])
 def test_a_deep_model_on_the_gpu(backend, dim):
-    model = Model(first=2, layers=35, step=2, shape=(2, 130, 2, dim), dtype=HALF)
+    model = Model(first=2, layers=35, step=2, shape=(2, 130, 512 // dim, dim), dtype=HALF)
     model.options = lambda layer: {"backend": backend}
     assert model.check() == [(8, 64), (16, 48), (16, 32), (16, 16)]
 

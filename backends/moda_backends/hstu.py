@@ -12,9 +12,9 @@ from moda_backends.triton import support
 
 _SIGNATURE = recomputing.Signature(
     HSTUCall,
-    "Tensor q, Tensor k, Tensor v, Tensor q_offsets, Tensor seq_offsets, Tensor? num_targets, "
+    "Tensor q, Tensor k, Tensor v, Tensor seq_offsets, Tensor? num_targets, "
     "float alpha, SymInt scaling_seq_len, bool causal, SymInt max_attn_len, "
-    "SymInt contextual_seq_len, SymInt min_full_attn_seq_len, bool delta_q",
+    "SymInt contextual_seq_len, SymInt min_full_attn_seq_len, SymInt? delta",
     differentiable=3,
     results=1,
     empty_results=lambda call: [call.q.new_empty(call.out_shape)],
@@ -33,8 +33,8 @@ def _backend(
     run = recomputing.define(
         f"hstu_{name}",
         _SIGNATURE,
-        lambda call: [module().forward(call)],
-        lambda call, dout: module().backward(call, dout),
+        lambda *args: [module().forward(*args)],
+        lambda *args: module().backward(*args),
     )
     return Backend(name, lambda call: run(call)[0], objections)
 

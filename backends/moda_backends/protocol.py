@@ -24,6 +24,11 @@ class Backend(Generic[Call, Result]):
     objections: Callable[[Call], Iterable[str]]
 
 
+def valid_offsets(offsets: Tensor, total: int) -> Tensor:
+    """Forces offsets to start at 0, never fall and stay within `total`, without reading them."""
+    return torch.nn.functional.pad(offsets[1:].clamp(0, total).cummax(0).values, (1, 0))
+
+
 class MoDACall(NamedTuple):
     """A validated MoDA call with its defaults filled in.
 
@@ -88,14 +93,13 @@ MoDABackend = Backend[MoDACall, MoDAResult]
 class HSTUCall(NamedTuple):
     """A validated HSTU call.
 
-    The offsets are int32, start at 0, never fall and stay within the tensors. A sequence's last
-    query stands at its last key. `num_targets` is unchecked: clamp it to [0, length].
+    Integer tensors on a GPU are unchecked: pass the offsets through `valid_offsets`, and clamp
+    `num_targets` to [0, length].
     """
 
     q: Tensor  # [total_q, H, D]
     k: Tensor  # [total, H, D]
     v: Tensor  # [total, H, Dv]
-    q_offsets: Tensor  # [Z + 1]; seq_offsets again unless delta_q
     seq_offsets: Tensor  # [Z + 1]
     num_targets: Tensor | None  # [Z]
     alpha: float
@@ -104,7 +108,7 @@ class HSTUCall(NamedTuple):
     max_attn_len: int  # 0 is no window
     contextual_seq_len: int
     min_full_attn_seq_len: int
-    delta_q: bool
+    delta: int | None  # q holds only this many of each sequence's last tokens
 
     @property
     def sequences(self) -> int:

@@ -8,6 +8,9 @@ from torch import Tensor
 
 from moda_backends import ops
 
+# Small things that a forward worked out and its backward would otherwise work out again.
+Memo = dict[Any, Tensor]
+
 
 class Signature(NamedTuple):
     call: Callable[..., Any]  # a NamedTuple, with its tensors first
@@ -25,18 +28,18 @@ def define(
 ) -> Callable[[Any], tuple[Tensor, ...]]:
     """Registers `moda_dispatch::{name}_forward` and `_backward`, and returns a function of a call.
 
-    `forward(call)` and `backward(call, *dresults)` return fresh contiguous tensors. The first
-    result always has a gradient; the others' may be None.
+    `forward(call, memo)` and `backward(call, memo, *dresults)` return fresh contiguous tensors.
+    The first result always has a gradient; the others' may be None. Only eager mode keeps a memo.
     """
     make_call, schema, differentiable, results, empty_results = signature
     tensors = schema.count("Tensor")
     forward, backward = ops.guarded(forward), ops.guarded(backward)
 
     def run_forward(*fields: Any) -> list[Tensor]:
-        return list(forward(make_call(*fields)))
+        return list(forward(make_call(*fields), {}))
 
     def run_backward(*args: Any) -> list[Tensor]:
-        return list(backward(make_call(*args[results:]), *args[:results]))
+        return list(backward(make_call(*args[results:]), {}, *args[:results]))
 
     def empty_grads(*args: Any) -> list[Tensor]:
         inputs = args[results : results + differentiable]
@@ -49,10 +52,12 @@ def define(
 
     def differentiate(ctx: Any, dout: Tensor | None, *more: Tensor | None) -> tuple[Any, ...]:
         call = make_call(*ctx.saved_tensors, *ctx.options)
-        args = (empty_results(call)[0].zero_() if dout is None else dout, *more, *call)
+        dresults = (empty_results(call)[0].zero_() if dout is None else dout, *more)
         # Under create_graph, the operator is what refuses a second derivative.
-        direct = ops.is_eager(args) and not torch.is_grad_enabled()
-        grads = iter(run_backward(*args) if direct else backward_op(*args))
+        if ops.is_eager((*dresults, *call)) and not torch.is_grad_enabled():
+            grads = iter(backward(call, getattr(ctx, "memo", {}), *dresults))
+        else:
+            grads = iter(backward_op(*dresults, *call))
         wanted = [None if x is None else next(grads) for x in call[:differentiable]]
         return (*wanted, *[None] * (len(call) - differentiable))
 
@@ -76,6 +81,7 @@ def define(
         @staticmethod
         def forward(ctx: Any, *fields: Any) -> tuple[Tensor, ...]:
             save(ctx, fields, None)
-            return tuple(run_forward(*fields))
+            ctx.memo = {}
+            return tuple(forward(make_call(*fields), ctx.memo))
 
     return lambda call: Eager.apply(*call) if ops.is_eager(call) else tuple(forward_op(*call))

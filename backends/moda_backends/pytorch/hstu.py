@@ -7,8 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from moda_backends.protocol import HSTUCall
+from moda_backends.protocol import HSTUCall, valid_offsets
 from moda_backends.pytorch.chunked import CPU_LOGITS, GPU_LOGITS
+from moda_backends.recomputing import Memo
 
 # Rows of different sequences waste their products with each other's keys.
 CPU_ROWS, GPU_ROWS = 128, 1024
@@ -22,8 +23,10 @@ class _Sight(NamedTuple):
     own: Tensor
 
 
-def _sight(call: HSTUCall) -> _Sight:
-    q_offsets, offsets = call.q_offsets.long(), call.seq_offsets.long()
+def _sight(call: HSTUCall, offsets: Tensor) -> _Sight:
+    q_offsets = offsets
+    if call.delta is not None:
+        q_offsets = torch.arange(len(offsets), device=offsets.device) * call.delta
     query = torch.arange(call.q.shape[0], device=offsets.device)
     sequence = torch.searchsorted(q_offsets, query, right=True) - 1
     following = (sequence + 1).clamp(max=call.sequences)
@@ -79,9 +82,10 @@ class _Problem:
     """A call in working layout, [H, tokens, D], with zeros in the rows outside every sequence."""
 
     def __init__(self, call: HSTUCall) -> None:
-        self.call, self.sight = call, _sight(call)
+        offsets = valid_offsets(call.seq_offsets.long(), len(call.k))
+        self.call, self.sight = call, _sight(call, offsets)
         self.dtype = torch.float64 if call.q.dtype == torch.float64 else torch.float32
-        is_key = torch.arange(call.k.shape[0], device=call.k.device) < call.seq_offsets[-1]
+        is_key = torch.arange(call.k.shape[0], device=call.k.device) < offsets[-1]
         self.q = self.query_rows(call.q)
         self.k, self.v = self._working(call.k, is_key), self._working(call.v, is_key)
 
@@ -104,7 +108,7 @@ class _Problem:
         return tensor.to(self.call.q.dtype).contiguous()
 
 
-def forward(call: HSTUCall) -> Tensor:
+def forward(call: HSTUCall, memo: Memo) -> Tensor:
     problem = _Problem(call)
     out = problem.q.new_empty(*problem.q.shape[:2], call.v.shape[2])
     for rows, keys, logits, hidden in problem.tiles():
@@ -112,7 +116,7 @@ def forward(call: HSTUCall) -> Tensor:
     return problem.result(out, 1.0)
 
 
-def backward(call: HSTUCall, dout: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def backward(call: HSTUCall, memo: Memo, dout: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     problem = _Problem(call)
     q, k, v, dout = problem.q, problem.k, problem.v, problem.query_rows(dout)
     dq, dk, dv = torch.empty_like(q), torch.zeros_like(k), torch.zeros_like(v)

@@ -19,7 +19,7 @@ from moda_backends.triton.launch import (
     sequence_count,
     slots,
 )
-from moda_backends.triton.tiles import DepthKernel, Tiles, ceil_div, depth_tiles, ledger_tiles
+from moda_backends.triton.tiles import DepthKernel, Tiles, ceil_div, depth_tiles, heads_to_pack
 
 
 def _launch(
@@ -28,6 +28,7 @@ def _launch(
     tiles: Tiles | None,
     *args: Any,
     addends: bool = False,
+    pack: int = 1,
     **constants: Any,
 ) -> None:
     batch, tokens, _, _ = call.q.shape
@@ -35,11 +36,12 @@ def _launch(
     group, chunk = call.group, min(call.depth_chunk, tokens)
     tiles = tiles or depth_tiles(name, call.q.itemsize, head_size(call), chunk * group, addends)
     row_tiles = ceil_div(chunk * group, tiles.rows)
-    programs = batch * ceil_div(tokens, chunk) * kv_heads * row_tiles
+    programs = batch * ceil_div(tokens, chunk) * kv_heads // pack * row_tiles
     args += (rows(call.q), slots(call.depth_k), slots(call.depth_v), dense(call.depth_bias))
-    args += (call.cu_seqlens_q, sequence_count(call), tokens, call.current_depth, chunk)
+    args += (call.cu_seqlens_q, sequence_count(call), tokens, call.current_depth * pack, chunk)
     args += (kv_heads, group, row_tiles)
-    launch(getattr(kernels, name), programs, tiles, call, *args, CHUNKED=chunk > 1, **constants)
+    constants.update(CHUNKED=chunk > 1, PACK=pack)
+    launch(getattr(kernels, name), programs, tiles, call, *args, **constants)
 
 
 def forward(
@@ -55,10 +57,10 @@ def forward(
     return out, lse
 
 
-def _next_entry(ledger: Ledger, call: MoDACall) -> tuple[Any, ...]:
+def _next_entry(ledger: Ledger, call: MoDACall, pack: int) -> tuple[Any, ...]:
     first_row = ledger.filled
     ledger.filled += call.group
-    return slots(ledger.vectors), slots(ledger.coefficients), first_row, ledger.slots
+    return slots(ledger.vectors), slots(ledger.coefficients), first_row, ledger.slots * pack
 
 
 def backward(
@@ -74,11 +76,11 @@ def backward(
     dbias_rows = None if grads.bias is None else torch.empty_like(lse)
     slot_grads = map(slots, (grads.keys, grads.values, *grads.addends))
     args = (rows(out), lse, rows(dout), dense(dlse), rows(dq), *slot_grads, dbias_rows)
-    args += (None,) * 4 if grads.ledger is None else _next_entry(grads.ledger, call)
     addends = grads.addends[0] is not None
-    if grads.ledger is not None:
-        tiles = tiles or ledger_tiles(call.q.itemsize, head_size(call))
-    _launch("backward", call, tiles, *args, addends=addends, ADD_TO_DQ=sequence_dq is not None)
+    pack = heads_to_pack(call.k.shape[2], call.group) if addends and call.depth_chunk == 1 else 1
+    args += (None,) * 4 if grads.ledger is None else _next_entry(grads.ledger, call, pack)
+    resumes = sequence_dq is not None
+    _launch("backward", call, tiles, *args, addends=addends, pack=pack, ADD_TO_DQ=resumes)
     if grads.bias is not None and dbias_rows is not None:
         grads.bias.copy_(dbias_rows.sum((0, 2)))
     return dq

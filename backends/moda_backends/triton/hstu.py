@@ -7,64 +7,76 @@ from torch import Tensor
 
 from moda_backends.gpu import describe
 from moda_backends.protocol import HSTUCall
+from moda_backends.recomputing import Memo
 from moda_backends.triton.kernels import hstu as kernels
 from moda_backends.triton.kernels import schedule
 from moda_backends.triton.launch import dense, head_size, launch, rows
-from moda_backends.triton.tiles import SequenceKernel, Tiles, ceil_div, hstu_tiles
+from moda_backends.triton.tiles import MIN_TILE, SequenceKernel, Tiles, ceil_div, hstu_tiles
 
 
-def _schedule(call: HSTUCall, of_keys: bool, tokens_per_tile: int) -> Tensor:
-    offsets, total = (call.seq_offsets, len(call.k)) if of_keys else (call.q_offsets, len(call.q))
-    table = offsets.new_empty(total // tokens_per_tile + call.sequences + 1, 2)
-    # Under a causal mask, the first keys and the last queries take longest.
-    schedule.longest_first[(ceil_div(call.sequences + 1, schedule.BLOCK.value),)](
-        table, offsets, call.seq_offsets, call.sequences, total, int(not of_keys), tokens_per_tile
+def _plan(call: HSTUCall, delta: int | None, tokens_per_tile: int) -> Tensor:
+    sequences, total = call.sequences, call.k.shape[0]
+    tiles = (total if delta is None else sequences * delta) // tokens_per_tile + sequences + 1
+    plan = call.q.new_empty(sequences + 1 + 2 * tiles, dtype=torch.int32)
+    schedule.longest_first[(ceil_div(sequences + 1, schedule.NEIGHBOURS.value),)](
+        plan, dense(call.seq_offsets), sequences, total, delta, tokens_per_tile, num_warps=8
     )
-    return table
+    return plan
 
 
 def _by_tanh(call: HSTUCall) -> bool:
+    """NVIDIA's tanh instruction puts silu within 1e-5, which only bfloat16 cannot tell apart."""
     return call.q.dtype == torch.bfloat16 and describe(call.q.device).capability > 0
 
 
 def _launch(
-    name: SequenceKernel, call: HSTUCall, tiles: Tiles | None, dout: Tensor | None, *results: Tensor
+    name: SequenceKernel,
+    call: HSTUCall,
+    memo: Memo,
+    tiles: Tiles | None,
+    dout: Tensor | None,
+    *results: Tensor,
 ) -> None:
     q, k, v = call.q, call.k, call.v
-    if not results[0].numel():
+    total, heads, _ = results[0].shape
+    if not total:
         return
-    of_keys, heads = name == "backward_keys", q.shape[1]
-    delta = len(q) // max(call.sequences, 1) if call.delta_q else None
-    tiles = tiles or hstu_tiles(name, q.itemsize, head_size(call), delta, describe(q.device))
-    table = _schedule(call, of_keys, tiles.keys if of_keys else tiles.rows)
+    of_keys, few = name == "backward_keys", call.delta is not None and call.delta <= MIN_TILE
+    tiles = tiles or hstu_tiles(name, q.itemsize, head_size(call), few, describe(q.device))
+    tiling = (None, tiles.keys) if of_keys else (call.delta, tiles.rows)
+    if tiling not in memo:
+        memo[tiling] = _plan(call, *tiling)
+    sequences, unbounded = call.sequences, k.shape[0] + 1
     args: tuple[Any, ...] = (*map(rows, (*results, q, k, v)), None if dout is None else rows(dout))
-    args += (kernels.Batch(table, call.q_offsets, call.seq_offsets, dense(call.num_targets)),)
-    args += (call.sequences, len(results[0]), heads)
+    args += (memo[tiling], dense(call.num_targets), call.delta, sequences, total, heads)
     lengths = (call.contextual_seq_len, call.window, call.min_full_attn_seq_len)
-    args += (*(min(x, len(k) + 1) for x in lengths), int(call.causal), 1 / call.scaling_seq_len)
+    args += (*(min(x, unbounded) for x in lengths), int(call.causal), 1 / call.scaling_seq_len)
+    programs = (total // tiling[1] + sequences + 1) * heads
     kernel = kernels.by_keys if of_keys else kernels.by_queries
-    launch(kernel, len(table) * heads, tiles, call, *args, BY_TANH=_by_tanh(call))
+    launch(kernel, programs, tiles, call, *args, BY_TANH=_by_tanh(call))
 
 
-def forward(call: HSTUCall, tiles: Tiles | None = None) -> Tensor:
+def forward(call: HSTUCall, memo: Memo, tiles: Tiles | None = None) -> Tensor:
     out = call.q.new_empty(call.out_shape)
-    _launch("forward", call, tiles, None, out)
+    _launch("forward", call, memo, tiles, None, out)
     return out
 
 
-def backward_queries(call: HSTUCall, dout: Tensor, tiles: Tiles | None = None) -> Tensor:
+def backward_queries(
+    call: HSTUCall, memo: Memo, dout: Tensor, tiles: Tiles | None = None
+) -> Tensor:
     dq = call.q.new_empty(call.q.shape)
-    _launch("backward_queries", call, tiles, dout, dq)
+    _launch("backward_queries", call, memo, tiles, dout, dq)
     return dq
 
 
 def backward_keys(
-    call: HSTUCall, dout: Tensor, tiles: Tiles | None = None
+    call: HSTUCall, memo: Memo, dout: Tensor, tiles: Tiles | None = None
 ) -> tuple[Tensor, Tensor]:
     dk, dv = call.k.new_empty(call.k.shape), call.v.new_empty(call.v.shape)
-    _launch("backward_keys", call, tiles, dout, dk, dv)
+    _launch("backward_keys", call, memo, tiles, dout, dk, dv)
     return dk, dv
 
 
-def backward(call: HSTUCall, dout: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    return backward_queries(call, dout), *backward_keys(call, dout)
+def backward(call: HSTUCall, memo: Memo, dout: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    return backward_queries(call, memo, dout), *backward_keys(call, memo, dout)

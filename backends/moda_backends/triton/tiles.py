@@ -41,6 +41,11 @@ _HOPPER: dict[SequenceKernel, dict[int, Tiles]] = {
         256: Tiles(64, 64, 8, 2),
     },
 }
+_HSTU_HOPPER: dict[SequenceKernel, dict[int, Tiles]] = {
+    "forward": {64: Tiles(64, 64, 4, 3, 128), 128: Tiles(64, 32, 4, 3)},
+    "backward_queries": {64: Tiles(64, 32, 4, 3, 128), 128: Tiles(64, 32, 4, 3)},
+    "backward_keys": {64: Tiles(64, 64, 4, 3, 168), 128: Tiles(32, 64, 4, 3)},
+}
 _CAUTIOUS: dict[SequenceKernel, dict[int, Tiles]] = {
     "forward": {64: Tiles(128, 64, 4, 3), 128: Tiles(128, 32, 8, 3), 256: Tiles(64, 32, 4, 2)},
     "backward_queries": {
@@ -88,16 +93,14 @@ def decode_tiles(itemsize: int, head_size: int, gpu: Gpu) -> Tiles:
 
 @functools.cache
 def hstu_tiles(
-    kernel: SequenceKernel, itemsize: int, head_size: int, delta: int | None, gpu: Gpu
+    kernel: SequenceKernel, itemsize: int, head_size: int, few_queries: bool, gpu: Gpu
 ) -> Tiles:
-    """`delta` is the number of queries in each sequence, if they all have the same."""
-    tiles = sequence_tiles(kernel, itemsize, head_size, gpu)
-    if kernel == "forward" and delta is not None:
-        if delta <= MIN_TILE:
-            return decode_tiles(itemsize, head_size, gpu)
-        if delta <= 64 < tiles.rows:
-            return tiles._replace(rows=64, warps=4, registers=None)
-    return tiles
+    """With `few_queries`, each sequence's fit in the smallest tile."""
+    if kernel == "forward" and few_queries:
+        return decode_tiles(itemsize, head_size, gpu)
+    if itemsize == 2 and gpu.capability == 90 and head_size <= 128:
+        return _HSTU_HOPPER[kernel][_width(head_size)]
+    return sequence_tiles(kernel, itemsize, head_size, gpu)
 
 
 @functools.cache
@@ -116,11 +119,9 @@ def depth_tiles(
     return Tiles(rows, MIN_TILE, max(1, warps, rows // MIN_TILE), stages)
 
 
-@functools.cache
-def ledger_tiles(itemsize: int, head_size: int) -> Tiles:
-    """For a depth backward that fills a ledger. Its programs are short, so many must overlap."""
-    tiles = depth_tiles("backward", itemsize, head_size, MIN_TILE, addends=True)
-    return tiles._replace(registers=168) if itemsize == 2 and head_size <= 64 else tiles
+def heads_to_pack(kv_heads: int, group: int) -> int:
+    """KV heads for one program of a model's depth backward: their queries fit the least tile."""
+    return min(kv_heads & -kv_heads, max(1, MIN_TILE // power_of_two(group)))
 
 
 def head_rows(head_size: int) -> int:

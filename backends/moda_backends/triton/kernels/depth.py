@@ -2,6 +2,10 @@
 
 The work is bound by memory, so programs are small and many: one for each chunk of tokens (one
 token, unless CHUNKED), KV head and tile of query rows. Each live slot is read once per pass.
+
+A few queries with a few slots spend most of their time setting up. So a program can take PACK KV
+heads: a tile's rows are all their queries, its columns take the heads in turn, and `slots` counts
+those columns.
 """
 
 from typing import Any, NamedTuple
@@ -38,6 +42,7 @@ class _Chunk(NamedTuple):
 class _Queries(NamedTuple):
     token: Any
     head: Any
+    member: Any  # which of the pack's KV heads
     owned: Any
     live: Any
     index: Any  # into [B, H, T]
@@ -51,15 +56,16 @@ def _program(
     chunk: tl.tensor,
     kv_heads: tl.tensor,
     row_tiles: tl.tensor,
+    PACK: tl.constexpr,
 ) -> tuple[_Chunk, tl.tensor]:
-    job = tl.program_id(0) // row_tiles
+    job, packs = tl.program_id(0) // row_tiles, kv_heads // PACK
     chunks = tl.cdiv(tokens, chunk)
-    first = job // kv_heads % chunks * chunk
+    first = job // packs % chunks * chunk
     length = tl.minimum(chunk, tokens - first)
     used = length
     if cu_seqlens is not None:
         used = tl.minimum(length, tl.load(cu_seqlens + sequences) - first)
-    place = _Chunk(job // kv_heads // chunks, job % kv_heads, first, length, used)
+    place = _Chunk(job // packs // chunks, job % packs * PACK, first, length, used)
     return place, tl.program_id(0) % row_tiles
 
 
@@ -72,22 +78,30 @@ def _queries(
     group: tl.tensor,
     ROWS: tl.constexpr,
     CHUNKED: tl.constexpr,
+    PACK: tl.constexpr,
 ) -> _Queries:
     row = row_tile * ROWS + tl.arange(0, ROWS)
     token = place.first + (row // group if CHUNKED else 0)
     head = place.kv_head * group + (row % group if CHUNKED else row)
     index = lse_index(place.batch, token, head, tokens, kv_heads * group)
-    return _Queries(token, head, row < place.length * group, row < place.used * group, index)
+    owned, live = row < place.length * group * PACK, row < place.used * group * PACK
+    return _Queries(token, head, row // group, owned, live, index)
 
 
 @triton.jit
 def _slot_pointers(
-    view: Slots, place: _Chunk, column: tl.tensor, slots: tl.tensor, CHUNKED: tl.constexpr
+    view: Slots,
+    place: _Chunk,
+    column: tl.tensor,
+    slots: tl.tensor,
+    CHUNKED: tl.constexpr,
+    PACK: tl.constexpr,
 ) -> tl.tensor:
     """Columns count through a chunk's live slots, token by token."""
     token = place.first + (column // slots if CHUNKED else 0)
-    slot = column % slots if CHUNKED else column
-    return row_pointers(view, place.batch, token, place.kv_head) + offset(slot, view.slot)
+    slot = column % slots if CHUNKED else column // PACK
+    kv_head = place.kv_head + (column % PACK if PACK > 1 else 0)
+    return row_pointers(view, place.batch, token, kv_head) + offset(slot, view.slot)
 
 
 @triton.jit
@@ -98,8 +112,9 @@ def _load_slots(
     slots: tl.tensor,
     DIM: tl.constexpr,
     CHUNKED: tl.constexpr,
+    PACK: tl.constexpr,
 ) -> tl.tensor:
-    pointers = _slot_pointers(view, place, column, slots, CHUNKED)
+    pointers = _slot_pointers(view, place, column, slots, CHUNKED, PACK)
     return load_tile(view, pointers, column < place.used * slots, DIM)
 
 
@@ -119,6 +134,7 @@ def _logits(
     slots: tl.tensor,
     scale: tl.tensor,
     PRECISION: tl.constexpr,
+    PACK: tl.constexpr,
 ) -> tl.tensor:
     """Base-2 logits. A query sees its own token's slots and those of the chunk's earlier tokens."""
     logits = tl.dot(queries, tl.trans(keys), input_precision=PRECISION) * (scale * LOG2_E)
@@ -126,7 +142,10 @@ def _logits(
         row_bias = tl.load(bias + rows.head, mask=rows.live, other=0.0).to(tl.float32)
         logits += row_bias[:, None] * LOG2_E
     visible = tl.where(rows.live, (rows.token - place.first + 1) * slots, 0)
-    return tl.where(column[None, :] < visible[:, None], logits, float("-inf"))
+    seen = column[None, :] < visible[:, None]
+    if PACK > 1:
+        seen &= tl.arange(0, column.shape[0])[None, :] % PACK == rows.member[:, None]
+    return tl.where(seen, logits, float("-inf"))
 
 
 @triton.jit(do_not_specialize=_SIZES)
@@ -153,11 +172,12 @@ def forward(
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     CHUNKED: tl.constexpr,
+    PACK: tl.constexpr,
 ) -> None:
     """Given a `sequence_lse`, `out` holds the sequence part's result and is updated in place."""
     chunk = chunk if CHUNKED else 1
-    place, row_tile = _program(cu_seqlens, sequences, tokens, chunk, kv_heads, row_tiles)
-    rows = _queries(place, row_tile, tokens, kv_heads, group, ROWS, CHUNKED)
+    place, row_tile = _program(cu_seqlens, sequences, tokens, chunk, kv_heads, row_tiles, PACK)
+    rows = _queries(place, row_tile, tokens, kv_heads, group, ROWS, CHUNKED, PACK)
     queries = _load_rows(q, place, rows, DIM)
     if sequence_lse is None:
         peak, total, acc = softmax.start(ROWS, padded(V_DIM))
@@ -167,9 +187,9 @@ def forward(
 
     for start in range(0, place.used * slots, KEYS):
         column = start + tl.arange(0, KEYS)
-        keys = _load_slots(depth_k, place, column, slots, DIM, CHUNKED)
-        values = _load_slots(depth_v, place, column, slots, V_DIM, CHUNKED)
-        logits = _logits(queries, keys, bias, place, rows, column, slots, scale, PRECISION)
+        keys = _load_slots(depth_k, place, column, slots, DIM, CHUNKED, PACK)
+        values = _load_slots(depth_v, place, column, slots, V_DIM, CHUNKED, PACK)
+        logits = _logits(queries, keys, bias, place, rows, column, slots, scale, PRECISION, PACK)
         peak, total, acc = softmax.step(peak, total, acc, logits, 1.0, values, PRECISION)
 
     result, row_lse = softmax.finish(peak, total, acc)
@@ -217,6 +237,12 @@ def _over_rows(weights: tl.tensor, tile: tl.tensor, PRECISION: tl.constexpr) -> 
     return tl.dot(tl.trans(weights.to(tile.dtype)), tile, input_precision=PRECISION)
 
 
+@triton.jit
+def _own_columns(tile: tl.tensor, PACK: tl.constexpr) -> tl.tensor:
+    """Drops the zeros that each row has for the pack's other heads."""
+    return tl.sum(tl.reshape(tile, [tile.shape[0], tile.shape[1] // PACK, PACK]), 2)
+
+
 @triton.jit(do_not_specialize=[*_SIZES, "first_row"])
 def backward(
     out: Rows,
@@ -252,6 +278,7 @@ def backward(
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     CHUNKED: tl.constexpr,
+    PACK: tl.constexpr,
     ADD_TO_DQ: tl.constexpr,
 ) -> None:
     """Writes the slots' gradients plus any addends, unless they are None, and adds to dq.
@@ -259,8 +286,8 @@ def backward(
     Given a ledger's `vectors` and `coefficients`, the first `waiting` slots' gradients go there.
     """
     chunk = chunk if CHUNKED else 1
-    place, row_tile = _program(cu_seqlens, sequences, tokens, chunk, kv_heads, row_tiles)
-    rows = _queries(place, row_tile, tokens, kv_heads, group, ROWS, CHUNKED)
+    place, row_tile = _program(cu_seqlens, sequences, tokens, chunk, kv_heads, row_tiles, PACK)
+    rows = _queries(place, row_tile, tokens, kv_heads, group, ROWS, CHUNKED, PACK)
     up = _upstream(q, out, lse, dout, dlse, place, rows, DIM, V_DIM)
     if ADD_TO_DQ:
         dqueries = _load_rows(dq, place, rows, DIM).to(tl.float32) * (1.0 / scale)
@@ -270,35 +297,37 @@ def backward(
     first_added = 0
     if waiting is not None:
         first_added = waiting
-        entry = (place.batch, place.first, place.kv_head, kv_heads, first_row + tl.arange(0, ROWS))
-        ledger.record(vectors, *entry, 0, rows.owned, up.queries, up.dresults, DIM)
+        kv_head, row = place.kv_head + rows.member, first_row + rows.head % group
+        entry = (place.batch, place.first, kv_head, kv_heads, row, rows.owned)
+        ledger.record(vectors, *entry, 0, up.queries, up.dresults, DIM)
         for start in range(0, waiting, KEYS):
             column = start + tl.arange(0, KEYS)
-            keys = _load_slots(depth_k, place, column, slots, DIM, CHUNKED)
-            values = _load_slots(depth_v, place, column, slots, V_DIM, CHUNKED)
-            logits = _logits(up.queries, keys, bias, place, rows, column, slots, scale, PRECISION)
+            keys = _load_slots(depth_k, place, column, slots, DIM, CHUNKED, PACK)
+            values = _load_slots(depth_v, place, column, slots, V_DIM, CHUNKED, PACK)
+            logits = _logits(
+                up.queries, keys, bias, place, rows, column, slots, scale, PRECISION, PACK
+            )
             weights, dlogits = _gradient(up, logits, values, PRECISION)
             dqueries = tl.dot(dlogits.to(keys.dtype), keys, dqueries, input_precision=PRECISION)
             if bias is not None:
                 dbias += tl.sum(dlogits, 1)
-            ledger.record(coefficients, *entry, start, rows.owned, dlogits, weights, KEYS)
+            dlogits, weights = _own_columns(dlogits, PACK), _own_columns(weights, PACK)
+            ledger.record(coefficients, *entry, start // PACK, dlogits, weights, KEYS // PACK)
 
-    # A ledger leaves about one step, which is not worth a pipeline's shared memory.
-    STAGES: tl.constexpr = None if waiting is None else 1
-    for start in tl.range(first_added, place.length * slots, KEYS, num_stages=STAGES):
+    for start in range(first_added, place.length * slots, KEYS):
         column = start + tl.arange(0, KEYS)
-        keys = _load_slots(depth_k, place, column, slots, DIM, CHUNKED)
-        values = _load_slots(depth_v, place, column, slots, V_DIM, CHUNKED)
+        keys = _load_slots(depth_k, place, column, slots, DIM, CHUNKED, PACK)
+        values = _load_slots(depth_v, place, column, slots, V_DIM, CHUNKED, PACK)
         # A slot's gradient sums over every row tile, so the tiles take the slots in turn.
         adds = start // KEYS % row_tiles == row_tile
         if k_addend is not None:
             # Asked for early, so that they arrive during the arithmetic.
             owned = (column < place.length * slots) & adds
-            pointers = _slot_pointers(k_addend, place, column, slots, CHUNKED)
+            pointers = _slot_pointers(k_addend, place, column, slots, CHUNKED, PACK)
             other_dkeys = load_tile(k_addend, pointers, owned, DIM)
-            pointers = _slot_pointers(v_addend, place, column, slots, CHUNKED)
+            pointers = _slot_pointers(v_addend, place, column, slots, CHUNKED, PACK)
             other_dvalues = load_tile(v_addend, pointers, owned, V_DIM)
-        logits = _logits(up.queries, keys, bias, place, rows, column, slots, scale, PRECISION)
+        logits = _logits(up.queries, keys, bias, place, rows, column, slots, scale, PRECISION, PACK)
         weights, dlogits = _gradient(up, logits, values, PRECISION)
         dqueries = tl.dot(dlogits.to(keys.dtype), keys, dqueries, input_precision=PRECISION)
         if bias is not None:
@@ -308,10 +337,10 @@ def backward(
             dvalues = _over_rows(weights, up.dresults, PRECISION)
             for turn in tl.range(1, row_tiles, num_stages=1):
                 tile = (row_tile + turn) % row_tiles
-                others = _queries(place, tile, tokens, kv_heads, group, ROWS, CHUNKED)
+                others = _queries(place, tile, tokens, kv_heads, group, ROWS, CHUNKED, PACK)
                 more = _upstream(q, out, lse, dout, dlse, place, others, DIM, V_DIM)
                 logits = _logits(
-                    more.queries, keys, bias, place, others, column, slots, scale, PRECISION
+                    more.queries, keys, bias, place, others, column, slots, scale, PRECISION, PACK
                 )
                 weights, dlogits = _gradient(more, logits, values, PRECISION)
                 dkeys += _over_rows(dlogits, more.queries, PRECISION)
@@ -321,9 +350,9 @@ def backward(
                 dkeys = dkeys.to(keys.dtype) + other_dkeys
                 dvalues = dvalues.to(keys.dtype) + other_dvalues
             owned = column < place.length * slots
-            pointers = _slot_pointers(ddepth_k, place, column, slots, CHUNKED)
+            pointers = _slot_pointers(ddepth_k, place, column, slots, CHUNKED, PACK)
             store_tile(ddepth_k, pointers, owned, dkeys, DIM)
-            pointers = _slot_pointers(ddepth_v, place, column, slots, CHUNKED)
+            pointers = _slot_pointers(ddepth_v, place, column, slots, CHUNKED, PACK)
             store_tile(ddepth_v, pointers, owned, dvalues, V_DIM)
 
     dq_rows = row_pointers(dq, place.batch, rows.token, rows.head)

@@ -21,15 +21,8 @@ from moda_backends.triton.kernels.memory import (
 )
 from moda_backends.triton.kernels.softmax import LOG2_E
 
-_SIZES = ["sequences", "total", "heads", "context", "window", "full_rows", "causal"]
+_SIZES = ["delta", "sequences", "total", "heads", "context", "window", "full_rows", "causal"]
 HIDDEN = tl.constexpr(-1000.0)  # a logit at which SiLU and its derivative round to 0
-
-
-class Batch(NamedTuple):
-    schedule: Any
-    q_offsets: Any
-    k_offsets: Any
-    num_targets: Any
 
 
 class _Tile(NamedTuple):
@@ -47,25 +40,34 @@ class _Tile(NamedTuple):
 
 @triton.jit
 def _tile(
-    batch: Batch,
+    plan: tl.tensor,
+    num_targets: tl.tensor,
+    delta: tl.tensor,
     sequences: tl.tensor,
     total: tl.tensor,
     heads: tl.tensor,
     TOKENS: tl.constexpr,
     OF_KEYS: tl.constexpr,
 ) -> _Tile:
-    sequence, index = schedule.look_up(batch.schedule, tl.program_id(0) // heads)
-    q_begin, q_end = packed_rows(batch.q_offsets, sequence, sequences)
-    k_begin, k_end = packed_rows(batch.k_offsets, sequence, sequences)
+    """Under a causal mask the first keys and the last queries take longest, so they go first."""
+    sequence, turn = schedule.look_up(plan, sequences, tl.program_id(0) // heads)
+    k_begin, k_end = packed_rows(plan, sequence, sequences)
+    q_begin, q_end = k_begin, k_end
+    if delta is not None:
+        q_begin, q_end = sequence * delta, tl.minimum(sequence + 1, sequences) * delta
     length = k_end - k_begin
     targets = tl.zeros_like(length)
-    if batch.num_targets is not None:
+    if num_targets is not None:
         if sequence < sequences:
-            targets = clamped(batch.num_targets + sequence, length)
+            targets = clamped(num_targets + sequence, length)
     q_zero = q_end - length
     # Rows after the last offset belong to tiles that see nothing, and write zeros.
     owned_end = tl.where(sequence < sequences, length, total - (k_begin if OF_KEYS else q_zero))
-    first = index * TOKENS + (0 if OF_KEYS else q_begin - q_zero)
+    if OF_KEYS:
+        first = turn * TOKENS
+    else:
+        last_turn = tl.cdiv(owned_end + q_zero - q_begin, TOKENS) - 1
+        first = q_begin - q_zero + tl.where(turn > last_turn, turn, last_turn - turn) * TOKENS
     head, first_query = tl.program_id(0) % heads, tl.maximum(q_begin - q_zero, 0)
     return _Tile(head, first, owned_end, first_query, q_zero, k_begin, length, targets)
 
@@ -94,7 +96,9 @@ def by_queries(
     k: Rows,
     v: Rows,
     dout: Rows,
-    batch: Batch,
+    plan: tl.tensor,
+    num_targets: tl.tensor,
+    delta: tl.tensor,
     sequences: tl.tensor,
     total: tl.tensor,
     heads: tl.tensor,
@@ -112,7 +116,7 @@ def by_queries(
     BY_TANH: tl.constexpr,
 ) -> None:
     """Writes the output or, given `dout`, dq."""
-    tile = _tile(batch, sequences, total, heads, ROWS, False)
+    tile = _tile(plan, num_targets, delta, sequences, total, heads, ROWS, False)
     if tile.first >= tile.owned_end:
         return
     rule = mask.rule_for(tile.length, tile.targets, context, window, full_rows, causal)
@@ -157,7 +161,9 @@ def by_keys(
     k: Rows,
     v: Rows,
     dout: Rows,
-    batch: Batch,
+    plan: tl.tensor,
+    num_targets: tl.tensor,
+    delta: tl.tensor,
     sequences: tl.tensor,
     total: tl.tensor,
     heads: tl.tensor,
@@ -174,7 +180,7 @@ def by_keys(
     KEYS: tl.constexpr,
     BY_TANH: tl.constexpr,
 ) -> None:
-    tile = _tile(batch, sequences, total, heads, KEYS, True)
+    tile = _tile(plan, num_targets, delta, sequences, total, heads, KEYS, True)
     if tile.first >= tile.owned_end:
         return
     rule = mask.rule_for(tile.length, tile.targets, context, window, full_rows, causal)

@@ -46,11 +46,11 @@ def padded(dim: int) -> int:
 
 @triton.jit
 def _cells(
-    view: Rows, rows: tl.tensor, live: tl.tensor, DIM: tl.constexpr
+    view: Rows, rows: tl.tensor, live: tl.tensor, DIM: tl.constexpr, WIDTH: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    columns = tl.arange(0, padded(DIM))[None, :]
+    columns = tl.arange(0, WIDTH)[None, :]
     mask = live[:, None]
-    if padded(DIM) != DIM:
+    if WIDTH != DIM:
         mask = mask & (columns < DIM)
     return rows[:, None] + offset(columns, view.dim), mask
 
@@ -58,7 +58,7 @@ def _cells(
 @triton.jit
 def load_tile(view: Rows, rows: tl.tensor, live: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
     """Loads the rows at these pointers. Rows that are not live are never read, and give zeros."""
-    cells, mask = _cells(view, rows, live, DIM)
+    cells, mask = _cells(view, rows, live, DIM, padded(DIM))
     return tl.load(cells, mask=mask, other=0.0)
 
 
@@ -66,7 +66,7 @@ def load_tile(view: Rows, rows: tl.tensor, live: tl.tensor, DIM: tl.constexpr) -
 def store_tile(
     view: Rows, rows: tl.tensor, live: tl.tensor, tile: tl.tensor, DIM: tl.constexpr
 ) -> None:
-    cells, mask = _cells(view, rows, live, DIM)
+    cells, mask = _cells(view, rows, live, DIM, tile.shape[1])
     tl.store(cells, tile.to(view.base.dtype.element_ty), mask=mask)
 
 
