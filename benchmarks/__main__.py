@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from benchmarks import costs, hstu, model, plot, serving, training
+from benchmarks import costs, gla, hstu, model, plot, serving, training
 from benchmarks.shapes import SHAPES
 from benchmarks.timing import progress
 
@@ -27,6 +27,7 @@ def _suites(shapes: list[str]) -> dict[str, Callable[[], dict[str, Any]]]:
         "model": model.run,
         "packed": serving.packed,
         "decode": serving.decode,
+        "gla": gla.run,
         "hstu": hstu.run,
         "depth-rate": costs.depth_rate,
         "memory": costs.memory,

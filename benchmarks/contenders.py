@@ -2,7 +2,7 @@
 
 import functools
 import importlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from types import ModuleType
 from typing import Any, NamedTuple
 from unittest import mock
@@ -14,12 +14,12 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from benchmarks.shapes import Inputs
-from benchmarks.timing import median_ms, progress
+from benchmarks.timing import Step, graphed, median_ms, progress
 from moda_dispatch import explain, moda_attention
 
 # Rounding to bfloat16 alone gives about 3e-3.
 TOLERANCE = 1e-2
-RESULTS = ("out", "dq", "dk", "dv", "ddepth_k", "ddepth_v")
+RESULTS = ("out", "dq", "dk", "dv", "ddepth_k or dg", "ddepth_v")
 
 
 class Contender(NamedTuple):
@@ -110,14 +110,20 @@ def depth_free_peers(inputs: Inputs, dout: Tensor, causal: bool) -> dict[str, Co
     return {name: Contender(attend, inputs[:3], dout) for name, attend in calls.items()}
 
 
-def speed_ups(field: dict[str, Contender], peers: str, backward: bool = True) -> dict[str, Any]:
-    """Times the field, and compares `auto` with the fastest whose name starts with `peers`."""
+def race(field: dict[str, Contender], forward_only: Collection[str] = ()) -> dict[str, Any]:
+    """Times `auto` and its peers in eager mode, and in CUDA graphs, which leave the host out."""
+    passes: dict[str, dict[str, Step]] = {
+        "forward": {name: each.forward for name, each in field.items()},
+        "forward+backward": {x: each.train for x, each in field.items() if x not in forward_only},
+    }
     report: dict[str, Any] = {}
-    for label, method in (("forward", "forward"), ("forward+backward", "train"))[: 1 + backward]:
-        times = median_ms({name: getattr(each, method) for name, each in field.items()})
-        report[f"{label} ms"] = times
-        if theirs := [ms for name, ms in times.items() if name.startswith(peers)]:
-            report[f"{label} speed-up"] = min(theirs) / times["auto"]
+    for label, steps in passes.items():
+        for mode, wrap in (("", lambda step: step), (" in a graph", graphed)) if steps else ():
+            times = median_ms({name: wrap(step) for name, step in steps.items()})
+            peers = [ms for name, ms in times.items() if name != "auto"]
+            report[label + mode] = (
+                times | {"speed-up": min(peers) / times["auto"]} if peers else times
+            )
     return report
 
 
@@ -125,6 +131,13 @@ def require_within(label: str, value: Tensor, exact: Tensor, tolerance: float) -
     error = float((value.float() - exact.float()).norm() / exact.float().norm())
     if not error < tolerance:
         raise SystemExit(f"{label} is off by {error:.3g} of its norm")
+
+
+def in_float32(contender: Contender) -> Contender:
+    """One of ours on the `torch` backend, as the yardstick for the rest."""
+    wide = [x.detach().float().requires_grad_() for x in contender.inputs]
+    attend = functools.partial(contender.attend, backend="torch")
+    return Contender(attend, wide, contender.dout.float())
 
 
 def require_close(label: str, results: Sequence[Tensor], expected: Sequence[Tensor]) -> None:

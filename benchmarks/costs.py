@@ -84,6 +84,7 @@ def _in_fresh_process(code: str, **environment: str) -> float:
 
 _FIRST_CALLS = {
     "MoDA": "step = ours('triton', *random_inputs(SHAPES['llm-d128'])).train",
+    "GLA": "from benchmarks import gla; step = gla.ours(per_channel=True).train",
     "HSTU": "from benchmarks import hstu; step = hstu.ours().train",
 }
 

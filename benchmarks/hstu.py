@@ -59,12 +59,10 @@ def _field(dim: int, window: int, delta: int | None) -> dict[str, Contender]:
 
 def _compare(dim: int = 128, window: int = 0, delta: int | None = None) -> dict[str, Any]:
     field = _field(dim, window, delta)
-    attend, inputs, dout, _ = field["auto"]
-    wide = [x.detach().float().requires_grad_() for x in inputs]
-    exact = Contender(functools.partial(attend, backend="torch"), wide, dout.float()).train()
+    exact = contenders.in_float32(field["auto"]).train()
     for name, each in field.items():
         contenders.require_close(name, [each.forward()] if delta else each.train(), exact)
-    return contenders.speed_ups(field, "legacy", backward=not delta)
+    return contenders.race(field, forward_only=field if delta else ())
 
 
 def run() -> dict[str, Any]:

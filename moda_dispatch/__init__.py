@@ -1,7 +1,8 @@
 """Mixture-of-Depths Attention for PyTorch, on the fastest backend that can run each call."""
 
-from moda_backends.protocol import Backend, HSTUCall, MoDACall
+from moda_backends.protocol import Backend, GLACall, HSTUCall, MoDACall
 from moda_dispatch.dispatch import BackendUnavailable, Explanation
+from moda_dispatch.gla import gla_attention
 from moda_dispatch.hstu import hstu_attention
 from moda_dispatch.moda import depth_attention, moda_attention, moda_attention_varlen
 from moda_dispatch.operators import explain, register_backend
@@ -13,10 +14,12 @@ __all__ = [
     "Backend",
     "BackendUnavailable",
     "Explanation",
+    "GLACall",
     "HSTUCall",
     "MoDACall",
     "depth_attention",
     "explain",
+    "gla_attention",
     "hstu_attention",
     "merge_attention",
     "moda_attention",

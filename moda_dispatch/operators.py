@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from moda_backends.protocol import Backend
-from moda_dispatch import checks, hstu, moda
+from moda_dispatch import checks, gla, hstu, moda
 from moda_dispatch.dispatch import Explanation, Registry
 
 
@@ -18,6 +18,7 @@ _OPERATORS: dict[Callable[..., Any], _Operator] = {
     moda.moda_attention: _Operator(moda.REGISTRY, checks.dense_call),
     moda.moda_attention_varlen: _Operator(moda.REGISTRY, checks.packed_call),
     moda.depth_attention: _Operator(moda.REGISTRY, checks.depth_call),
+    gla.gla_attention: _Operator(gla.REGISTRY, gla.checked_call),
     hstu.hstu_attention: _Operator(hstu.REGISTRY, hstu.checked_call),
 }
 

@@ -17,8 +17,8 @@ from triton.backends.nvidia import compiler as nvidia
 from moda_backends import ledger
 from moda_backends.gpu import Gpu
 from moda_backends.ops import DepthGrads, Upstream, empty_results
-from moda_backends.protocol import HSTUCall, MoDACall
-from moda_backends.triton import depth, heads, hstu, offsets, sequence
+from moda_backends.protocol import GLACall, HSTUCall, MoDACall
+from moda_backends.triton import depth, gla, heads, hstu, offsets, sequence
 
 GPUS = {
     "sm80": Gpu(80, 166_912, 108),
@@ -69,6 +69,7 @@ def compiling_for(gpu):
         mock.patch.object(triton.JITFunction, "run", compile_only),
         mock.patch.object(sequence, "describe", lambda device: gpu),
         mock.patch.object(hstu, "describe", lambda device: gpu),
+        mock.patch.object(gla, "describe", lambda device: gpu),
     ):
         yield kernels
 
@@ -115,7 +116,16 @@ def hstu_call(dim, dtype, tokens=512, delta=None, targets=False, options=(True, 
 
 
 def train_hstu(call):
-    hstu.backward(call, {}, hstu.forward(call, {}))
+    hstu.backward(call, {}, *hstu.forward(call, {}))
+
+
+def train_gla(dim, dtype, gate_axes, tokens=512, batch=1, states=False, offsets=None):
+    q = torch.empty(batch, tokens, 2, dim, dtype=dtype, device="meta")
+    g = q.new_empty(q.shape[:gate_axes], dtype=torch.float32) if gate_axes else None
+    call = GLACall(q, q, q, g, None, offsets, 0.1, states)
+    if states:
+        call = call._replace(initial_state=q.new_empty(call.state_shape, dtype=torch.float32))
+    gla.backward(call, {}, *gla.forward(call, {}))
 
 
 def half_tiles(dtype=torch.bfloat16):
@@ -128,6 +138,8 @@ def half_tiles(dtype=torch.bfloat16):
         out, lse = depth.forward(wide, empty_results(wide))
         grads = DepthGrads(wide.depth_k, wide.depth_v, None, (wide.depth_k, wide.depth_v))
         depth.backward(wide, Upstream(out, lse, out, None), grads, out)
+    for gate_axes in (3, 4):
+        train_gla(512, dtype, gate_axes, states=True)
     through_a_ledger(make_call(256, dtype))
     norm_and_rotate(wide.q)
 
@@ -146,6 +158,8 @@ def every_option():
     through_a_ledger(make_call(72, torch.float16, batch=1, group=3, **packed))
     norm_and_rotate(call.q)
     offsets.divide(index, 9, 512)
+    train_gla(24, torch.float16, 4, states=True, offsets=index)
+    train_gla(24, torch.bfloat16, 0, tokens=1, states=True)
     train_hstu(hstu_call(24, torch.bfloat16, targets=True))
 
 
@@ -157,6 +171,7 @@ def changing_sizes():
         through_a_ledger(call)
         norm_and_rotate(call.q)
         train_hstu(hstu_call(16, torch.bfloat16, tokens, options=(step % 2 == 0, *[step] * 3)))
+        train_gla(16, torch.bfloat16, 4, tokens, options["batch"])
 
 
 if __name__ == "__main__":

@@ -126,3 +126,41 @@ class HSTUCall(NamedTuple):
     def window(self) -> int:
         """`max_attn_len` as a plain limit on distances."""
         return self.max_attn_len or self.k.shape[0]
+
+
+class GLACall(NamedTuple):
+    """A validated call of gated linear attention.
+
+    Packed sequences are a batch of one, with int32 offsets that start at 0, never fall and stay
+    within the tensors. There is a state for each of N sequences, or for each sample.
+    """
+
+    q: Tensor  # [B, T, H, K]
+    k: Tensor  # [B, T, H, K]
+    v: Tensor  # [B, T, H, V]
+    g: Tensor | None  # [B, T, H, K] or [B, T, H], in a dtype of its own
+    initial_state: Tensor | None  # [N, H, K, V], in `state_dtype`
+    cu_seqlens: Tensor | None  # [N + 1]
+    scale: float
+    return_state: bool
+
+    @property
+    def per_channel(self) -> bool:
+        return self.g is not None and self.g.ndim == 4
+
+    @property
+    def sequences(self) -> int:
+        return self.q.shape[0] if self.cu_seqlens is None else self.cu_seqlens.shape[0] - 1
+
+    @property
+    def state_shape(self) -> tuple[int, ...]:
+        return (self.sequences, *self.q.shape[2:], self.v.shape[3])
+
+    @property
+    def state_dtype(self) -> torch.dtype:
+        return torch.float64 if self.q.dtype == torch.float64 else torch.float32
+
+    def empty_results(self) -> tuple[Tensor, Tensor]:
+        """(out, final state). The state has no elements unless the call has `return_state`."""
+        shape = self.state_shape if self.return_state else (0,)
+        return self.v.new_empty(self.v.shape), self.v.new_empty(shape, dtype=self.state_dtype)

@@ -1,15 +1,19 @@
-"""Differentiable `torch.library` operators whose backward needs nothing but the call itself."""
+"""Backends as `torch.library` operators, whose backward needs nothing but the call itself."""
 
-from collections.abc import Callable, Sequence
+import functools
+import importlib
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from moda_backends import ops
+from moda_backends.protocol import Backend
 
 # Small things that a forward worked out and its backward would otherwise work out again.
 Memo = dict[Any, Tensor]
+_PACKAGES = {"torch": "pytorch", "triton": "triton"}
 
 
 class Signature(NamedTuple):
@@ -20,20 +24,25 @@ class Signature(NamedTuple):
     empty_results: Callable[[Any], Sequence[Tensor]]
 
 
-def define(
-    name: str,
-    signature: Signature,
-    forward: Callable[..., Sequence[Tensor]],
-    backward: Callable[..., Sequence[Tensor]],
-) -> Callable[[Any], tuple[Tensor, ...]]:
-    """Registers `moda_dispatch::{name}_forward` and `_backward`, and returns a function of a call.
+@functools.cache
+def _passes(operator: str, name: str) -> Any:
+    """Imported at the first call, since it may need Triton."""
+    return importlib.import_module(f"moda_backends.{_PACKAGES[name]}.{operator}")
 
-    `forward(call, memo)` and `backward(call, memo, *dresults)` return fresh contiguous tensors.
-    The first result always has a gradient; the others' may be None. Only eager mode keeps a memo.
+
+def backend(
+    operator: str, name: str, signature: Signature, objections: Callable[[Any], Iterable[str]]
+) -> Backend[Any, Any]:
+    """Registers `moda_dispatch::{operator}_{name}_forward` and `_backward`.
+
+    The operator's module in the backend's package has `forward(call, memo)` and
+    `backward(call, memo, *dresults)`, which return lists of fresh contiguous tensors. The first
+    result always has a gradient; the others' may be None. Only eager mode keeps a memo.
     """
     make_call, schema, differentiable, results, empty_results = signature
     tensors = schema.count("Tensor")
-    forward, backward = ops.guarded(forward), ops.guarded(backward)
+    forward = ops.guarded(lambda *args: _passes(operator, name).forward(*args))
+    backward = ops.guarded(lambda *args: _passes(operator, name).backward(*args))
 
     def run_forward(*fields: Any) -> list[Tensor]:
         return list(forward(make_call(*fields), {}))
@@ -64,9 +73,12 @@ def define(
     dresults = "".join(f"Tensor? dresult{index}, " for index in range(results))
     forward_op, backward_op = (
         torch.library.custom_op(
-            f"moda_dispatch::{name}_{which}", run, mutates_args=(), schema=f"({args}) -> Tensor[]"
+            f"moda_dispatch::{operator}_{name}_{which}",
+            function,
+            mutates_args=(),
+            schema=f"({args}) -> Tensor[]",
         )
-        for which, run, args in (
+        for which, function, args in (
             ("forward", run_forward, schema),
             ("backward", run_backward, dresults + schema),
         )
@@ -84,4 +96,8 @@ def define(
             ctx.memo = {}
             return tuple(forward(make_call(*fields), ctx.memo))
 
-    return lambda call: Eager.apply(*call) if ops.is_eager(call) else tuple(forward_op(*call))
+    def run(call: Any) -> Any:
+        outputs = Eager.apply(*call) if ops.is_eager(call) else forward_op(*call)
+        return outputs[0] if results == 1 else tuple(outputs)
+
+    return Backend(name, run, objections)

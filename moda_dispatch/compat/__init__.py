@@ -1,12 +1,15 @@
 """The entry points of the kernels that we replace, by their own names and signatures."""
 
+from moda_dispatch.compat.gla import chunk_gla, parallel_simple_gla
 from moda_dispatch.compat.hstu import triton_cached_hstu_mha, triton_hstu_mha
 from moda_dispatch.compat.moda import parallel_fda, parallel_moda, parallel_moda_chunk_visible
 
 __all__ = [
+    "chunk_gla",
     "parallel_fda",
     "parallel_moda",
     "parallel_moda_chunk_visible",
+    "parallel_simple_gla",
     "triton_cached_hstu_mha",
     "triton_hstu_mha",
 ]

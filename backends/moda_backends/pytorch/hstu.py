@@ -108,12 +108,12 @@ class _Problem:
         return tensor.to(self.call.q.dtype).contiguous()
 
 
-def forward(call: HSTUCall, memo: Memo) -> Tensor:
+def forward(call: HSTUCall, memo: Memo) -> list[Tensor]:
     problem = _Problem(call)
     out = problem.q.new_empty(*problem.q.shape[:2], call.v.shape[2])
     for rows, keys, logits, hidden in problem.tiles():
         out[:, rows] = F.silu(logits, inplace=True).masked_fill_(hidden, 0) @ problem.v[:, keys]
-    return problem.result(out, 1.0)
+    return [problem.result(out, 1.0)]
 
 
 def backward(call: HSTUCall, memo: Memo, dout: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -56,10 +56,10 @@ def _launch(
     launch(kernel, programs, tiles, call, *args, BY_TANH=_by_tanh(call))
 
 
-def forward(call: HSTUCall, memo: Memo, tiles: Tiles | None = None) -> Tensor:
+def forward(call: HSTUCall, memo: Memo, tiles: Tiles | None = None) -> list[Tensor]:
     out = call.q.new_empty(call.out_shape)
     _launch("forward", call, memo, tiles, None, out)
-    return out
+    return [out]
 
 
 def backward_queries(

@@ -26,6 +26,13 @@ def dense(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else tensor.contiguous()
 
 
+def partials(result: Tensor, parts: int) -> Tensor:
+    """Where `parts` programs write their shares of a result."""
+    if parts == 1:
+        return result
+    return result.new_empty((parts * result.shape[0], *result.shape[1:]), dtype=torch.float32)
+
+
 def sequence_count(call: MoDACall) -> int:
     return 0 if call.cu_seqlens_q is None else call.cu_seqlens_q.shape[0] - 1
 

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from moda_backends.gpu import describe
@@ -10,7 +9,7 @@ from moda_backends.ops import Upstream, empty_grads, empty_results
 from moda_backends.protocol import MoDACall
 from moda_backends.triton.kernels import sequence as kernels
 from moda_backends.triton.kernels.bounds import Limits
-from moda_backends.triton.launch import dense, head_size, launch, rows, sequence_count
+from moda_backends.triton.launch import dense, head_size, launch, partials, rows, sequence_count
 from moda_backends.triton.tiles import (
     MAX_PARTS,
     MIN_TILE,
@@ -58,13 +57,6 @@ def _term_heads(call: MoDACall) -> int:
     return heads_per_tile(call.group, MIN_TILE)
 
 
-def _partials(result: Tensor, parts: int) -> Tensor:
-    """Where `parts` programs write their shares of a result."""
-    if parts == 1:
-        return result
-    return result.new_empty((parts * result.shape[0], *result.shape[1:]), dtype=torch.float32)
-
-
 def forward(call: MoDACall, tiles: Tiles | None = None) -> tuple[Tensor, Tensor]:
     batch, tokens, q_heads, _ = call.q.shape
     gpu, group = describe(call.q.device), call.group
@@ -81,7 +73,7 @@ def forward(call: MoDACall, tiles: Tiles | None = None) -> tuple[Tensor, Tensor]
     parts = parts_to_fill(programs, steps, 2, gpu)
 
     out, lse = empty_results(call)
-    partial_out, partial_lse = _partials(out, parts), _partials(lse, parts)
+    partial_out, partial_lse = partials(out, parts), partials(lse, parts)
     args = (*_inputs(call), rows(partial_out), partial_lse, batch, parts)
     launch(kernels.forward, programs * parts, tiles, call, *args, *_geometry(call), HEADS=heads)
     if parts > 1:
@@ -116,7 +108,7 @@ def backward_keys(
     # The fp32 partial sums may take up to twice q's bytes.
     parts = max(1, min(parts, call.q.nbytes // (2 * (dk.numel() + dv.numel()))))
 
-    partial_dk, partial_dv = _partials(dk, parts), _partials(dv, parts)
+    partial_dk, partial_dv = partials(dk, parts), partials(dv, parts)
     args = (*_inputs(call), rows(dout), terms, rows(partial_dk), rows(partial_dv), batch, parts)
     shape = {"HEADS": _term_heads(call), "HEAD_TILES": group // _term_heads(call)}
     launch(kernels.backward_keys, programs * parts, tiles, call, *args, *_geometry(call), **shape)

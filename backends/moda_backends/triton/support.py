@@ -8,13 +8,15 @@ from torch import Tensor
 
 from moda_backends import compiling
 from moda_backends.gpu import describe
-from moda_backends.protocol import HSTUCall, MoDACall
+from moda_backends.protocol import GLACall, HSTUCall, MoDACall
 
 OLDEST_TRITON = (3, 6)
 MAX_HEAD_SIZE = 256
+MAX_GLA_HEAD_SIZE = 512
 # Positions and program numbers are 32-bit; memory offsets are not.
 MAX_TOKENS = 2**28
 MAX_QUERY_ROWS = 2**31 - 1
+MAX_GLA_STATES = 2**22  # each takes up to 256 programs
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
@@ -65,6 +67,16 @@ def hstu_objections(call: HSTUCall) -> Iterator[str]:
     yield from _tensor_objections(call.q, call.v)
     if tokens > MAX_TOKENS or (tokens + call.sequences + 1) * heads > MAX_QUERY_ROWS:
         yield "needs at most 2^28 tokens, and (tokens + sequences) x heads under 2^31"
+
+
+def gla_objections(call: GLACall) -> Iterator[str]:
+    batch, tokens, heads, _ = call.q.shape
+    yield from _tensor_objections(call.q, call.v, MAX_GLA_HEAD_SIZE)
+    if call.g is not None and call.g.dtype not in DTYPES:
+        yield f"needs g in float16, bfloat16 or float32, got {call.g.dtype}"
+    too_many = call.sequences * heads >= MAX_GLA_STATES
+    if too_many or tokens > MAX_TOKENS or batch * tokens * heads > MAX_QUERY_ROWS:
+        yield "needs at most 2^28 tokens a row, under 2^31 rows of q and under 2^22 states"
 
 
 def can_transform_heads(x: Tensor) -> bool:

@@ -10,6 +10,7 @@ from moda_backends.gpu import Gpu
 
 SequenceKernel = Literal["forward", "backward_queries", "backward_keys"]
 DepthKernel = Literal["forward", "backward"]
+GLAKernel = Literal["prepare", "scan", "scan_both_ways", "backward", "step"]
 
 MIN_TILE = 16  # the shortest sum that tl.dot accepts
 MAX_PARTS = 64
@@ -21,6 +22,15 @@ class Tiles(NamedTuple):
     warps: int
     stages: int
     registers: int | None = None  # a cap that lets one more block share a processor
+
+
+class GLATiles(NamedTuple):
+    chunk: int  # tokens; the same in all of a call's kernels
+    keys: int  # channels
+    values: int
+    warps: int
+    stages: int
+    registers: int | None = None
 
 
 # For 16-bit inputs, by the widest head each serves.
@@ -58,6 +68,16 @@ _CAUTIOUS: dict[SequenceKernel, dict[int, Tiles]] = {
         128: Tiles(32, 64, 4, 2),
         256: Tiles(32, 32, 8, 2),
     },
+}
+# For bfloat16, with a gate for each channel or not.
+_GLA_HOPPER: dict[tuple[GLAKernel, bool], GLATiles] = {
+    ("prepare", True): GLATiles(64, 64, 64, 4, 2),
+    ("scan", True): GLATiles(64, 128, 64, 4, 3),
+    ("scan", False): GLATiles(64, 128, 64, 4, 3),
+    ("scan_both_ways", True): GLATiles(64, 128, 64, 4, 2),
+    ("scan_both_ways", False): GLATiles(64, 128, 64, 4, 2),
+    ("backward", True): GLATiles(64, 32, 64, 4, 2),
+    ("backward", False): GLATiles(64, 64, 64, 4, 2),
 }
 _FLOAT32 = {64: Tiles(32, 32, 4, 2), 128: Tiles(32, 32, 4, 2), 256: Tiles(16, 16, 4, 1)}
 
@@ -117,6 +137,21 @@ def depth_tiles(
     stages = 1 if itemsize == 4 else 3 if row_bytes <= 256 and rows <= MIN_TILE else 2
     # A taller tile is bound by arithmetic, and wants a warp for every 16 rows.
     return Tiles(rows, MIN_TILE, max(1, warps, rows // MIN_TILE), stages)
+
+
+@functools.cache
+def gla_tiles(
+    kernel: GLAKernel, bfloat16: bool, per_channel: bool, dim: int, v_dim: int, gpu: Gpu
+) -> GLATiles:
+    if kernel == "step":
+        tiles = GLATiles(1, 64, 32, 4, 1)
+    elif bfloat16 and gpu.capability == 90:
+        tiles = _GLA_HOPPER[kernel, per_channel]
+    else:
+        keys = 64 if kernel.startswith("scan") else 32
+        tiles = GLATiles(64, keys, 64, 4, 2) if bfloat16 else GLATiles(32, keys, 32, 4, 2)
+    keys, values = (max(MIN_TILE, power_of_two(x)) for x in (dim, v_dim))
+    return tiles._replace(keys=min(tiles.keys, keys), values=min(tiles.values, values))
 
 
 def heads_to_pack(kv_heads: int, group: int) -> int:

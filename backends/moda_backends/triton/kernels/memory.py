@@ -46,28 +46,60 @@ def padded(dim: int) -> int:
 
 @triton.jit
 def _cells(
-    view: Rows, rows: tl.tensor, live: tl.tensor, DIM: tl.constexpr, WIDTH: tl.constexpr
+    view: Rows,
+    rows: tl.tensor,
+    live: tl.tensor,
+    first: tl.tensor,
+    DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    columns = tl.arange(0, WIDTH)[None, :]
+    columns = first + tl.arange(0, WIDTH)[None, :]
     mask = live[:, None]
-    if WIDTH != DIM:
+    if DIM // WIDTH * WIDTH != DIM:
         mask = mask & (columns < DIM)
     return rows[:, None] + offset(columns, view.dim), mask
 
 
 @triton.jit
-def load_tile(view: Rows, rows: tl.tensor, live: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
-    """Loads the rows at these pointers. Rows that are not live are never read, and give zeros."""
-    cells, mask = _cells(view, rows, live, DIM, padded(DIM))
+def load_block(
+    view: Rows,
+    rows: tl.tensor,
+    live: tl.tensor,
+    first: tl.tensor,
+    DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> tl.tensor:
+    """Loads WIDTH columns of the rows at these pointers, from a multiple of WIDTH below DIM.
+
+    Rows that are not live and columns past DIM are never read, and give zeros.
+    """
+    cells, mask = _cells(view, rows, live, first, DIM, WIDTH)
     return tl.load(cells, mask=mask, other=0.0)
+
+
+@triton.jit
+def store_block(
+    view: Rows,
+    rows: tl.tensor,
+    live: tl.tensor,
+    first: tl.tensor,
+    tile: tl.tensor,
+    DIM: tl.constexpr,
+) -> None:
+    cells, mask = _cells(view, rows, live, first, DIM, tile.shape[1])
+    tl.store(cells, tile.to(view.base.dtype.element_ty), mask=mask)
+
+
+@triton.jit
+def load_tile(view: Rows, rows: tl.tensor, live: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
+    return load_block(view, rows, live, 0, DIM, padded(DIM))
 
 
 @triton.jit
 def store_tile(
     view: Rows, rows: tl.tensor, live: tl.tensor, tile: tl.tensor, DIM: tl.constexpr
 ) -> None:
-    cells, mask = _cells(view, rows, live, DIM, tile.shape[1])
-    tl.store(cells, tile.to(view.base.dtype.element_ty), mask=mask)
+    store_block(view, rows, live, 0, tile, DIM)
 
 
 @triton.jit

@@ -1,0 +1,59 @@
+"""Gated linear attention beside flash-linear-attention."""
+
+import functools
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from benchmarks import contenders
+from benchmarks.contenders import Contender
+from moda_dispatch import gla_attention
+
+SHAPE = (4, 4096, 16, 128)  # B, T, H, K = V
+MILD = 1 / 16  # multiplies logsigmoid(randn), as GLA models do
+STRONG = 10.0
+FORWARD_ONLY = ("chunk_simple_gla",)  # Its backward refuses Triton 3.6 on Hopper.
+
+
+def random_inputs(
+    per_channel: bool, strength: float = MILD, device: str = "cuda"
+) -> tuple[list[Tensor], Tensor]:
+    """Returns [q, k, v, g] and dout."""
+    dout, q, k, v, g = (torch.randn(SHAPE, device=device, dtype=torch.bfloat16) for _ in range(5))
+    g = F.logsigmoid(g if per_channel else g[..., 0]) * strength
+    return [x.requires_grad_() for x in (q, k, v, g.contiguous())], dout
+
+
+def ours(per_channel: bool, strength: float = MILD) -> Contender:
+    return Contender(gla_attention, *random_inputs(per_channel, strength))
+
+
+def _field(per_channel: bool, strength: float = MILD) -> dict[str, Contender]:
+    field = {"auto": ours(per_channel, strength)}
+    names = ("chunk_gla",) if per_channel else ("parallel_simple_gla", "chunk_simple_gla")
+    if module := contenders.peer("fla.ops.gla" if per_channel else "fla.ops.simple_gla"):
+        for name in names:
+            attend = functools.partial(lambda f, *x: f(*x)[0], getattr(module, name))
+            field[name] = field["auto"]._replace(attend=attend)
+    return field
+
+
+def _compare(per_channel: bool, strength: float = MILD) -> dict[str, Any]:
+    field = _field(per_channel, strength)
+    exact = contenders.in_float32(field["auto"]).train()
+    for name, each in field.items():
+        results = [each.forward()] if name in FORWARD_ONLY else each.train()
+        # A peer's dg is left out: it is a long sum that cancels.
+        contenders.require_close(name, results if name == "auto" else results[:4], exact)
+    del exact
+    return contenders.race(field, FORWARD_ONLY)
+
+
+def run() -> dict[str, Any]:
+    return {
+        "per channel": _compare(True),
+        "per channel, strong gates": _compare(True, STRONG),
+        "per head": _compare(False),
+    }
