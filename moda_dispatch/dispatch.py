@@ -13,6 +13,7 @@ from moda_backends.protocol import Backend
 ENVIRONMENT_VARIABLE = "MODA_BACKEND"
 AUTO = "auto"
 FALLBACK = "torch"
+_KNOWN_NAMES: set[str] = set()  # of every operator's backends
 
 
 class BackendUnavailable(RuntimeError):
@@ -43,6 +44,9 @@ class Registry:
     added: list[str] = field(default_factory=list)
     warned: bool = False
 
+    def __post_init__(self) -> None:
+        _KNOWN_NAMES.update(self.backends)
+
     def add(self, backend: Backend[Any, Any]) -> None:
         name = backend.name
         if not isinstance(name, str) or name == AUTO or _names(name) != [name]:
@@ -54,6 +58,7 @@ class Registry:
             raise ValueError(f"a backend named {name!r} is already registered")
         self.backends[name] = backend
         self.added.append(name)
+        _KNOWN_NAMES.add(name)
 
     def requested(self, request: str) -> list[str]:
         """The names that a `backend=` argument stands for, in order."""
@@ -63,6 +68,8 @@ class Registry:
         if names == [AUTO]:
             request = os.environ.get(ENVIRONMENT_VARIABLE, "")
             source, names = ENVIRONMENT_VARIABLE, _names(request) or [AUTO]
+            # One list serves every operator, and each takes the names that it has.
+            names = [x for x in names if x in self.backends or x not in _KNOWN_NAMES] or names
         if not names or any(name != AUTO and name not in self.backends for name in names):
             valid = ", ".join([AUTO, *self.backends])
             raise ValueError(f"{source} must name one or more of {valid}; got {request!r}")

@@ -10,7 +10,6 @@ from moda_backends.protocol import GLACall
 from moda_backends.recomputing import Memo
 from moda_backends.triton.kernels import gla_chunks, gla_scan
 from moda_backends.triton.kernels.bounds import Limits
-from moda_backends.triton.kernels.gla_scan import Direction
 from moda_backends.triton.kernels.memory import Rows
 from moda_backends.triton.launch import dense, partials, precision, rows
 from moda_backends.triton.tiles import GLAKernel, GLATiles, ceil_div, gla_tiles
@@ -94,66 +93,55 @@ def _prepared(call: GLACall) -> tuple[Rows, Rows, Rows | None, Rows | None]:
     return readers, writers, across, weights
 
 
-def _scan(
-    call: GLACall,
-    tiles: GLATiles,
-    result: Tensor,
-    forwards: Direction,
-    backwards: Direction | None,
-    *gates: Rows | None,
-) -> None:
-    """The last direction's `out` is `result`."""
+def _scan(call: GLACall, tiles: GLATiles, result: Tensor, final: Tensor | None, *back: Any) -> None:
+    """`back` is the kernel's arguments from `dout` to `dstates`, for a backward."""
+    q, k, g, weights = _prepared(call)
     key_tiles = ceil_div(call.q.shape[3], tiles.keys)
     parts = partials(result, key_tiles)
-    if backwards is None:
-        forwards = forwards._replace(out=rows(parts))
-    else:
-        backwards = backwards._replace(out=rows(parts))
-    programs = (call.sequences + (call.cu_seqlens is not None)) * (1 if backwards is None else 2)
+    programs = (call.sequences + (call.cu_seqlens is not None)) * (2 if back else 1)
     programs *= key_tiles * ceil_div(call.v.shape[3], tiles.values)
-    args = (forwards, backwards, *gates, dense(call.cu_seqlens))
-    _launch(gla_scan.scan, programs, tiles, call, *args)
+    args = (rows(parts), q, k, rows(call.v), _state(call.initial_state), _state(final))
+    rest = (*(back or (None,) * 5), g, weights, dense(call.cu_seqlens))
+    _launch(gla_scan.scan, programs, tiles, call, *args, *rest)
     if key_tiles > 1:
         result.copy_(parts.view(key_tiles, *result.shape).sum(0))
 
 
-def _step(call: GLACall, way: Direction) -> None:
+def _step(call: GLACall, out: Tensor, final: Tensor | None) -> None:
     (batch, _, heads, dim), v_dim, tiles = call.q.shape, call.v.shape[3], _tiles("step", call)
     if batch:
         gla_scan.step[(batch * heads * ceil_div(v_dim, tiles.values),)](
-            *(way, _gate(call.g), heads, call.scale, dim, v_dim, tiles.keys, tiles.values),
+            *map(rows, (out, call.q, call.k, call.v)),
+            *(_state(call.initial_state), _state(final), _gate(call.g)),
+            *(heads, call.scale, dim, v_dim, tiles.keys, tiles.values),
             num_warps=tiles.warps,
             enable_fp_fusion=True,
         )
 
 
 def forward(call: GLACall, memo: Memo) -> list[Tensor]:
-    out, final = call.empty_results()
-    states = (_state(call.initial_state), _state(final if call.return_state else None), None)
+    out, state = call.empty_results()
+    final = state if call.return_state else None
     if call.q.shape[1] == 1 and call.cu_seqlens is None:
-        _step(call, Direction(*map(rows, (call.q, call.k, call.v, out)), *states))
+        _step(call, out, final)
     else:
-        q, k, *gates = _prepared(call)
-        way = Direction(q, k, rows(call.v), None, *states)
-        _scan(call, _tiles("scan", call), out, way, None, *gates)
-    return [out, final]
+        _scan(call, _tiles("scan", call), out, final)
+    return [out, state]
 
 
 def backward(call: GLACall, memo: Memo, dout: Tensor, dfinal: Tensor | None) -> list[Tensor]:
-    grads = [None if x is None else x.new_empty(x.shape) for x in call[:5]]
-    dq, dk, dv, dg, dinitial = grads
-    assert dq is not None and dk is not None and dv is not None
+    dq, dk, dv = (x.new_empty(x.shape) for x in (call.q, call.k, call.v))
+    dg, dinitial = (
+        None if x is None else x.new_empty(x.shape) for x in (call.g, call.initial_state)
+    )
     tiles, (*_, heads, dim) = _tiles("scan_both_ways", call), call.q.shape
     shape = (_chunks(call, tiles.chunk), call.v.shape[3], heads, dim)
     states, dstates = (rows(dq.new_empty(shape, dtype=_work_dtype(call))) for _ in range(2))
+    ends = _state(dinitial), _state(dfinal if call.return_state else None)
+    _scan(call, tiles, dv, None, rows(dout), *ends, states, dstates)
 
-    q, k, *gates = _prepared(call)
-    v, upstream = rows(call.v), rows(dout)
-    forwards = Direction(None, k, v, None, _state(call.initial_state), None, states)
-    ends = _state(dfinal if call.return_state else None), _state(dinitial)
-    _scan(call, tiles, dv, forwards, Direction(k, q, upstream, None, *ends, dstates), *gates)
-
-    args = (rows(dq), rows(dk), _gate(dg), rows(call.q), rows(call.k), v, _gate(call.g), upstream)
-    tiles, kind = _tiles("backward", call), {"PER_CHANNEL": call.per_channel}
-    _launch_by_chunk(gla_chunks.backward, tiles, call, *args, states, dstates, **kind)
-    return [grad for grad in grads if grad is not None]
+    args = (rows(dq), rows(dk), _gate(dg), *map(rows, (call.q, call.k, call.v)), _gate(call.g))
+    args += (rows(dout), states, dstates)
+    tiles = _tiles("backward", call)
+    _launch_by_chunk(gla_chunks.backward, tiles, call, *args, PER_CHANNEL=call.per_channel)
+    return [grad for grad in (dq, dk, dv, dg, dinitial) if grad is not None]

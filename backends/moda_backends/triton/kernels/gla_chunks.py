@@ -75,7 +75,7 @@ def prepare(
         return
     row, column = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
     pairs = tl.zeros([CHUNK, CHUNK], tl.float32)
-    for key in range(0, DIM, KEYS):
+    for key in tl.range(0, DIM, KEYS, num_stages=1, disable_licm=True):
         queries, keys = _load(q, chunk, key, DIM, KEYS), _load(k, chunk, key, DIM, KEYS)
         logs = gates.finite(_load(g, chunk, key, DIM, KEYS))
         centred, half, is_mild = gates.centred(logs, CHUNK, PRECISION)
@@ -226,7 +226,7 @@ def backward(
         from_here, everywhere = tl.zeros([CHUNK], tl.float32), 0.0
     dpairs = operand(dpairs * scale, PRECISION)
 
-    for key in range(0, DIM, KEYS):
+    for key in tl.range(0, DIM, KEYS, num_stages=1, disable_licm=True):
         dqueries, dkeys, dacross = _through_states(
             v, dout, states, dstates, chunk, key, DIM, V_DIM, PRECISION, CHUNK, KEYS, VALUES
         )

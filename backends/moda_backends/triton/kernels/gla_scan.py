@@ -16,21 +16,6 @@ from moda_backends.triton.kernels.memory import Rows, load_block, row_pointers, 
 from moda_backends.triton.kernels.softmax import LOG2_E
 
 
-class Direction(NamedTuple):
-    """Each token adds writer x values to the state, and reads it into `out`.
-
-    All but `writers` and `values` may be None. States are Rows of [N or chunks, V, H, K].
-    """
-
-    readers: Any
-    writers: Any
-    values: Any
-    out: Any  # one for each tile of K, stacked on the batch axis, to be added up
-    first_state: Any
-    last_state: Any
-    states_met: Any
-
-
 class _Job(NamedTuple):
     sequence: Any
     exists: Any  # The rows after the last offset get zeros from a job of their own.
@@ -115,7 +100,13 @@ def _gate(
 
 @triton.jit
 def _carry(
-    way: Direction,
+    result: Rows,
+    q: Rows,
+    k: Rows,
+    v: Rows,
+    first_state: Rows,
+    last_state: Rows,
+    states_met: Rows,
     g: Rows,
     weights: Rows,
     job: _Job,
@@ -133,11 +124,11 @@ def _carry(
     batch, head, first_key = job.batch, job.head, job.first_key
     value = job.first_value + tl.arange(0, VALUES)
     is_state = (value < V_DIM) & job.exists
-    if way.first_state is None:
+    if first_state is None:
         state = tl.zeros([VALUES, KEYS], tl.float32)
     else:
-        rows = row_pointers(way.first_state, job.sequence, value, head)
-        state = load_block(way.first_state, rows, is_state, first_key, DIM, KEYS)
+        first_rows = row_pointers(first_state, job.sequence, value, head)
+        state = load_block(first_state, first_rows, is_state, first_key, DIM, KEYS)
 
     steps, chunks = tl.arange(0, CHUNK), tl.cdiv(job.owned_end - job.begin, CHUNK)
     first = chunks - 1 if REVERSE else 0
@@ -148,48 +139,57 @@ def _carry(
         token = job.begin + chunk * CHUNK + steps
         live, gate = token < job.end, upcoming
         upcoming = _gate(g, job, chunk + STEP, chunks, DIM, CHUNK, KEYS, PER_CHANNEL)
-        rows = row_pointers(way.writers, batch, token, head)
-        writers = load_block(way.writers, rows, live, first_key, DIM, KEYS)
-        rows = row_pointers(way.values, batch, token, head)
-        values = tl.trans(load_block(way.values, rows, live, job.first_value, V_DIM, VALUES))
+        rows = row_pointers(k, batch, token, head)
+        keys = load_block(k, rows, live, first_key, DIM, KEYS)
+        rows = row_pointers(v, batch, token, head)
+        values = tl.trans(load_block(v, rows, live, job.first_value, V_DIM, VALUES))
         if not PER_CHANNEL:
             decays = gates.head_decays(gate)
             reading = decays.out_of if REVERSE else decays.into * scale
             writing = decays.into * scale if REVERSE else decays.out_of
-        if way.states_met is not None:
-            rows = row_pointers(way.states_met, job.first_chunk + chunk, value, head)
-            store_block(way.states_met, rows, value < V_DIM, first_key, state, DIM)
+        if states_met is not None:
+            rows = row_pointers(states_met, job.first_chunk + chunk, value, head)
+            store_block(states_met, rows, value < V_DIM, first_key, state, DIM)
 
-        if way.out is not None:
-            rows = row_pointers(way.readers, batch, token, head)
-            readers = tl.trans(load_block(way.readers, rows, live, first_key, DIM, KEYS))
-            out = product(state, readers, None, PRECISION)
+        if result is not None:
+            rows = row_pointers(q, batch, token, head)
+            queries = tl.trans(load_block(q, rows, live, first_key, DIM, KEYS))
+            out = product(state, queries, None, PRECISION)
             if PER_CHANNEL:
                 rows = row_pointers(weights, batch, token, head)
                 pairs = load_block(weights, rows, live & (first_key == 0), 0, CHUNK, CHUNK)
                 pairs = pairs if REVERSE else tl.trans(pairs)
             else:
                 out *= reading[None, :]
-                pairs = product(writers, readers, None, PRECISION) * scale
+                pairs = product(keys, queries, None, PRECISION) * scale
                 pairs = gates.decayed(pairs, decays, REVERSE)
             out = tl.trans(product(values, pairs, out, PRECISION))
-            rows = row_pointers(way.out, job.out_batch, token, head)
-            store_block(way.out, rows, token < job.owned_end, job.first_value, out, V_DIM)
+            rows = row_pointers(result, job.out_batch, token, head)
+            store_block(result, rows, token < job.owned_end, job.first_value, out, V_DIM)
 
         if PER_CHANNEL:
-            state = product(values, writers, state * gate[None, :], PRECISION)
+            state = product(values, keys, state * gate[None, :], PRECISION)
         else:
-            state = product(values * writing[None, :], writers, state * decays.across, PRECISION)
+            state = product(values * writing[None, :], keys, state * decays.across, PRECISION)
 
-    if way.last_state is not None:
-        rows = row_pointers(way.last_state, job.sequence, value, head)
-        store_block(way.last_state, rows, is_state, first_key, state, DIM)
+    if last_state is not None:
+        rows = row_pointers(last_state, job.sequence, value, head)
+        store_block(last_state, rows, is_state, first_key, state, DIM)
 
 
 @triton.jit(do_not_specialize=["sequences", "tokens", "heads"])
 def scan(
-    forwards: Direction,
-    backwards: Direction,
+    result: Rows,
+    q: Rows,
+    k: Rows,
+    v: Rows,
+    initial: Rows,
+    final: Rows,
+    dout: Rows,
+    dinitial: Rows,
+    dfinal: Rows,
+    states: Rows,
+    dstates: Rows,
     g: Rows,
     weights: Rows,
     offsets: tl.tensor,
@@ -204,23 +204,40 @@ def scan(
     KEYS: tl.constexpr,
     VALUES: tl.constexpr,
 ) -> None:
-    """Given `backwards`, the first half of the programs take it.
+    """Writes the output or, given `dout`, dv and the `states` and `dstates` that the chunks meet.
 
-    With gates for each channel, `gla_chunks.prepare` has applied them and the scale: it supplies
-    the readers, the writers, the `weights` within chunks, and in `g` the decay across each chunk.
+    States are rows of [N or chunks, V, H, K]. Each tile of K writes its own `result`, stacked on
+    the batch axis, to be added up. With gates for each channel, `gla_chunks.prepare` has applied
+    them and the scale to q, k and the `weights` within chunks, and `g` is the decay across each.
     """
-    half = tl.num_programs(0) // 2
-    program = tl.program_id(0) if backwards is None else tl.program_id(0) % half
+    each_way = tl.num_programs(0) if dout is None else tl.num_programs(0) // 2
+    program = tl.program_id(0) % each_way
     job = _job(program, offsets, sequences, tokens, heads, DIM, V_DIM, CHUNK, KEYS, VALUES)
-    if backwards is not None and tl.program_id(0) < half:
-        _carry(backwards, g, weights, job, scale, DIM, V_DIM, PRECISION, CHUNK, KEYS, VALUES, True)
+    if dout is None:
+        _carry(
+            result, q, k, v, initial, final, None, g, weights, job, scale,
+            DIM, V_DIM, PRECISION, CHUNK, KEYS, VALUES, False,
+        )  # fmt: skip
+    elif tl.program_id(0) < each_way:
+        _carry(
+            result, k, q, dout, dfinal, dinitial, dstates, g, weights, job, scale,
+            DIM, V_DIM, PRECISION, CHUNK, KEYS, VALUES, True,
+        )  # fmt: skip
     else:
-        _carry(forwards, g, weights, job, scale, DIM, V_DIM, PRECISION, CHUNK, KEYS, VALUES, False)
+        _carry(
+            None, None, k, v, initial, None, states, g, weights, job, scale,
+            DIM, V_DIM, PRECISION, CHUNK, KEYS, VALUES, False,
+        )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=["heads"])
 def step(
-    way: Direction,
+    result: Rows,
+    q: Rows,
+    k: Rows,
+    v: Rows,
+    first_state: Rows,
+    last_state: Rows,
     g: Rows,
     heads: tl.tensor,
     scale: tl.tensor,
@@ -233,24 +250,24 @@ def step(
     TILES: tl.constexpr = (V_DIM + VALUES - 1) // VALUES
     batch, head = tl.program_id(0) // TILES // heads, tl.program_id(0) // TILES % heads
     first_value, token = tl.program_id(0) % TILES * VALUES, tl.arange(0, 1)
-    rows, live = row_pointers(way.values, batch, token, head), token == 0
-    values = tl.trans(load_block(way.values, rows, live, first_value, V_DIM, VALUES))
+    rows, live = row_pointers(v, batch, token, head), token == 0
+    values = tl.trans(load_block(v, rows, live, first_value, V_DIM, VALUES))
     value = first_value + tl.arange(0, VALUES)
     out = tl.zeros([VALUES, KEYS], tl.float32)
     for key in range(0, DIM, KEYS):
-        rows = row_pointers(way.writers, batch, token, head)
-        state = values.to(tl.float32) * load_block(way.writers, rows, live, key, DIM, KEYS)
-        if way.first_state is not None:
-            rows = row_pointers(way.first_state, batch, value, head)
-            earlier = load_block(way.first_state, rows, value < V_DIM, key, DIM, KEYS)
+        rows = row_pointers(k, batch, token, head)
+        state = values.to(tl.float32) * load_block(k, rows, live, key, DIM, KEYS)
+        if first_state is not None:
+            rows = row_pointers(first_state, batch, value, head)
+            earlier = load_block(first_state, rows, value < V_DIM, key, DIM, KEYS)
             if g is not None:
                 logs = load_block(g, row_pointers(g, batch, token, head), live, key, DIM, KEYS)
                 earlier *= tl.exp2(logs.to(tl.float32) * LOG2_E)
             state += earlier
-        if way.last_state is not None:
-            rows = row_pointers(way.last_state, batch, value, head)
-            store_block(way.last_state, rows, value < V_DIM, key, state, DIM)
-        rows = row_pointers(way.readers, batch, token, head)
-        out += state * load_block(way.readers, rows, live, key, DIM, KEYS)
-    rows = row_pointers(way.out, batch, token, head)
-    store_block(way.out, rows, live, first_value, tl.sum(out, 1)[None, :] * scale, V_DIM)
+        if last_state is not None:
+            rows = row_pointers(last_state, batch, value, head)
+            store_block(last_state, rows, value < V_DIM, key, state, DIM)
+        rows = row_pointers(q, batch, token, head)
+        out += state * load_block(q, rows, live, key, DIM, KEYS)
+    rows = row_pointers(result, batch, token, head)
+    store_block(result, rows, live, first_value, tl.sum(out, 1)[None, :] * scale, V_DIM)

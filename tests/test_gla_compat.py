@@ -1,0 +1,111 @@
+"""flash-linear-attention's entry points."""
+
+import inspect
+import math
+
+import pytest
+import torch
+
+from moda_dispatch import compat
+from tests.gla import Case, expected, reference, results_of
+from tests.harness import DEVICE, cast, needs_gpu
+from tests.models import assert_same
+
+
+def through_chunk_gla(function, args, v_first=False):
+    state = args.get("initial_state")
+    if v_first and state is not None:
+        state = state.mT.contiguous()
+    options = (args["scale"], state, args["return_state"], v_first, args.get("cu_seqlens"))
+    out, state = function(*(args[name] for name in "qkvg"), *options)
+    assert state.is_contiguous() if args["return_state"] else state is None
+    return results_of(out if state is None else (out, state.mT if v_first else state), args)
+
+
+@pytest.mark.parametrize("v_first", [False, True])
+@pytest.mark.parametrize("change", [{}, {"cu": (0, 4, 4, 9)}, {"initial": False, "final": False}])
+def test_chunk_gla(v_first, change):
+    args = Case(tq=9, v_dim=8, scale=0.3, **change).arguments()
+    expected(args).check(through_chunk_gla(compat.chunk_gla, args, v_first))
+
+
+@pytest.mark.parametrize(("v_first", "layout"), [(False, "K, V"), (True, "V, K")])
+def test_g2_a_transposed_state_is_refused(v_first, layout):
+    args = Case(tq=9, v_dim=8).arguments()
+    state = args["initial_state"] if v_first else args["initial_state"].mT
+    with pytest.raises(ValueError, match=rf"initial_state must be \[N, H, {layout}\]"):
+        compat.chunk_gla(*(args[x] for x in "qkvg"), initial_state=state, state_v_first=v_first)
+
+
+def stateless(gate="head", **fields):
+    return Case(gate, initial=False, final=False, **{"tq": 9, "heads": 2} | fields).arguments()
+
+
+def simple(function, args, **options):
+    options |= {name: args.get(name) for name in ("q", "k", "v", "g", "scale", "cu_seqlens")}
+    return function(**options)
+
+
+@pytest.mark.parametrize("gate", ["head", None])
+def test_parallel_simple_gla(gate):
+    args = stateless(gate)
+    out, attentions = simple(compat.parallel_simple_gla, args)
+    assert attentions is None
+    expected(args).check(results_of(out, args))
+
+
+def test_s5_head_first():
+    args = stateless()
+    swapped = {name: args[name].transpose(1, 2) for name in "qkvg"}
+    out, _ = compat.parallel_simple_gla(**swapped, head_first=True)
+    expected(args).check(results_of(out.transpose(1, 2), args))
+
+
+def test_parallel_simple_gla_refuses_a_gate_for_each_channel():
+    with pytest.raises(ValueError, match=r"g must be \[B, T, H\]"):
+        simple(compat.parallel_simple_gla, stateless("channel"))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{}, {"gate": None}, {"cu": (0, 3, 3, 7)}, {"spikes": ((2, 0.5), (4, -math.inf), (6, -1e9))}],
+    ids=str,
+)
+def test_s3_attentions_and_their_gradients(change):
+    args = stateless(dtype=torch.float32, **change)
+    args["v"].requires_grad_(False)
+    _, attentions = simple(compat.parallel_simple_gla, args, output_attentions=True)
+    exact = cast(args, torch.float64)
+    # With a one-hot value for each token, the output is the weights.
+    one_hot = torch.eye(9, dtype=torch.float64, device=DEVICE)[None, :, None].expand(1, 9, 2, 9)
+    weights = reference(**exact | {"v": one_hot}).transpose(1, 2)
+    assert_same(results_of(attentions, args), results_of(weights.float(), exact))
+
+
+def same_signature(original, ours):
+    both = [inspect.signature(f).parameters.values() for f in (original, ours)]
+    theirs, mine = ({x.name: x.default for x in each if x.kind != x.VAR_KEYWORD} for each in both)
+    return theirs.items() <= mine.items()
+
+
+@needs_gpu
+@pytest.mark.parametrize("v_first", [False, True])
+def test_chunk_gla_agrees_with_the_original(v_first):
+    original = pytest.importorskip("fla.ops.gla").chunk_gla
+    assert same_signature(original, compat.chunk_gla)
+    args = Case(batch=2, tq=200, dim=128).arguments()
+    results = [through_chunk_gla(f, args, v_first) for f in (original, compat.chunk_gla)]
+    expected(args).check_agreement(*results)
+
+
+@needs_gpu
+def test_parallel_simple_gla_agrees_with_the_original():
+    original = pytest.importorskip("fla.ops.simple_gla").parallel_simple_gla
+    assert same_signature(original, compat.parallel_simple_gla)
+    args = stateless(batch=2, tq=200, dim=128)
+    outs, attentions = zip(
+        *(simple(f, args, output_attentions=True) for f in (original, compat.parallel_simple_gla)),
+        strict=True,
+    )
+    assert_same(*attentions, torch.finfo(args["q"].dtype).eps)
+    expected(args).check_agreement(*(results_of(out, args) for out in outs))
