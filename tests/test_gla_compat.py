@@ -37,6 +37,12 @@ def test_g2_a_transposed_state_is_refused(v_first, layout):
         compat.chunk_gla(*(args[x] for x in "qkvg"), initial_state=state, state_v_first=v_first)
 
 
+def test_intermediate_states_are_refused():
+    args = Case(tq=9).arguments()
+    with pytest.raises(ValueError, match="return_intermediate_states must be False"):
+        compat.chunk_gla(*(args[x] for x in "qkvg"), return_intermediate_states=True)
+
+
 def stateless(gate="head", **fields):
     return Case(gate, initial=False, final=False, **{"tq": 9, "heads": 2} | fields).arguments()
 

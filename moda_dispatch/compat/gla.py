@@ -20,8 +20,11 @@ def chunk_gla(
     state_v_first: bool = False,
     cu_seqlens: Tensor | None = None,
     cu_seqlens_cpu: Tensor | None = None,
+    return_intermediate_states: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
     """`gla_attention`. Returns (out, the final state or None). `cu_seqlens_cpu` is never needed."""
+    if return_intermediate_states:
+        raise ValueError("return_intermediate_states must be False: chunks' states are not kept")
     if state_v_first and initial_state is not None:
         layout = ("N", "H", "V", "K")
         expected = checked_call(q, k, v, g, scale, None, False, cu_seqlens).state_shape

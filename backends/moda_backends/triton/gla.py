@@ -73,6 +73,9 @@ def _launch(
 def _launch_by_chunk(
     kernel: Any, tiles: GLATiles, call: GLACall, *args: Any, **constants: Any
 ) -> None:
+    if describe(call.q.device).capability == 90:
+        # Here ptxas 12.8 leaves some wgmma descriptors unset, so these use Ampere's instructions.
+        constants["arch"] = "sm80"
     offsets = dense(call.cu_seqlens)
     limits = Limits(offsets, offsets, None, None)
     _launch(kernel, _chunks(call, tiles.chunk), tiles, call, *args, limits, **constants)
