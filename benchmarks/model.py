@@ -43,7 +43,7 @@ def _legacy(module: ModuleType, q: Tensor, k: Tensor, v: Tensor, *depth: Tensor)
     group = q.shape[2] // k.shape[2]
     cached = {name: x.flatten(1, 2) for name, x in zip(_CACHED, depth, strict=False)}
     q = rearrange(q, "b t (h g) d -> b (t g) h d", g=group)
-    out = module.parallel_moda(q, k, v, moda_group_num=group, warn_shape=False, **cached)
+    out: Tensor = module.parallel_moda(q, k, v, moda_group_num=group, warn_shape=False, **cached)
     return rearrange(out, "b (t g) h d -> b t (h g) d", g=group)
 
 

@@ -10,18 +10,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from moda_dispatch import __version__, explain, moda_attention, moda_weights
+from moda_dispatch import __version__, explain
+from moda_dispatch.samples import Sample, samples
 
 # Relative to each result's norm. Rounding to bfloat16 alone gives about 3e-3.
 TOLERANCE = {torch.bfloat16: 1e-2, torch.float32: 1e-4}
-Q_HEADS, KV_HEADS, HEAD_SIZE, SLOTS = 8, 2, 64, 8
-
-
-def _by_definition(q: Tensor, k: Tensor, v: Tensor, depth_k: Tensor, depth_v: Tensor) -> Tensor:
-    weights, depth_weights = moda_weights(q, k, depth_k)
-    v, depth_v = (x.repeat_interleave(Q_HEADS // KV_HEADS, -2) for x in (v, depth_v))
-    out = torch.einsum("bhij,bjhd->bihd", weights, v)
-    return out + torch.einsum("bhil,bilhd->bihd", depth_weights, depth_v)
 
 
 def _train(attend: Callable[..., Tensor], inputs: list[Tensor], dout: Tensor) -> list[Tensor]:
@@ -40,37 +33,37 @@ def _milliseconds(step: Callable[[], object], on_gpu: bool) -> float:
     return (time.perf_counter() - start) * 1e3 / repeats
 
 
+def _mismatches(sample: Sample) -> int:
+    operator, description, inputs, options, dout, by_definition = sample
+    print(f"\n{operator.__name__}: {description}")
+    explanation = explain(operator, *(x.requires_grad_() for x in inputs), **options)
+    print(f"{explanation}\nforward + backward against float64 (a first call compiles):")
+    exact, mismatches = _train(by_definition, inputs, dout.double()), 0
+    for backend in (name for name, reasons in explanation.objections.items() if not reasons):
+        print(f"  {backend:<7}", end="", flush=True)
+        step = partial(_train, partial(operator, backend=backend, **options), inputs, dout)
+        errors = [float((x - y).norm() / y.norm()) for x, y in zip(step(), exact, strict=True)]
+        worst = math.nan if any(map(math.isnan, errors)) else max(errors)
+        matches = worst < TOLERANCE[dout.dtype]
+        mismatches += not matches
+        verdict = "ok" if matches else "MISMATCH"
+        print(f" error {worst:.1e}  {_milliseconds(step, dout.is_cuda):8.2f} ms  {verdict}")
+    return mismatches
+
+
 def main() -> int:
     on_gpu = torch.cuda.is_available()
     device, dtype = ("cuda", torch.bfloat16) if on_gpu else ("cpu", torch.float32)
-    tokens = 2048 if on_gpu else 64
-    generator = torch.Generator(device).manual_seed(0)
-    queries, keys, slots = (Q_HEADS,), (KV_HEADS,), (SLOTS, KV_HEADS)
-    dout, *inputs = (
-        torch.randn(1, tokens, *axes, HEAD_SIZE, generator=generator, device=device, dtype=dtype)
-        for axes in (queries, queries, keys, keys, slots, slots)
-    )
     name = torch.cuda.get_device_name() if on_gpu else "CPU"
-    print(f"moda_dispatch {__version__}, PyTorch {torch.__version__}, on {name}")
-    print(f"T={tokens}, Hq={Q_HEADS}, Hkv={KV_HEADS}, D={HEAD_SIZE}, L={SLOTS}, {dtype}\n")
-    try:
-        explanation = explain(moda_attention, *(x.requires_grad_() for x in inputs))
-    except ValueError as error:  # a misspelt MODA_BACKEND
-        print(error, file=sys.stderr)
-        return 2
-    print(f"{explanation}\n\nforward + backward against float64 (a first call compiles):")
-
-    exact, mismatches = _train(_by_definition, inputs, dout.double()), 0
-    for backend in (name for name, reasons in explanation.objections.items() if not reasons):
-        print(f"  {backend:<7}", end="", flush=True)
-        step = partial(_train, partial(moda_attention, backend=backend), inputs, dout)
-        errors = [float((x - y).norm() / y.norm()) for x, y in zip(step(), exact, strict=True)]
-        worst = math.nan if any(map(math.isnan, errors)) else max(errors)
-        matches = worst < TOLERANCE[dtype]
-        mismatches += not matches
-        verdict = "ok" if matches else "MISMATCH"
-        print(f" error {worst:.1e}  {_milliseconds(step, on_gpu):8.2f} ms  {verdict}")
-    return 1 if mismatches else 0
+    print(f"moda_dispatch {__version__}, PyTorch {torch.__version__}, on {name}, in {dtype}")
+    status = 0
+    for sample in samples(2048 if on_gpu else 64, device, dtype):
+        try:
+            status = max(status, 1 if _mismatches(sample) else 0)
+        except ValueError as error:  # MODA_BACKEND names none of this operator's backends
+            print(error, file=sys.stderr)
+            status = 2
+    return status
 
 
 if __name__ == "__main__":

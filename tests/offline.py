@@ -6,7 +6,9 @@ Run as `python -m tests.offline TARGET {binary,layout} JOB...`. Each kernel gets
 
 import contextlib
 import json
+import subprocess
 import sys
+import tempfile
 from unittest import mock
 
 import torch
@@ -19,6 +21,7 @@ from moda_backends.gpu import Gpu
 from moda_backends.ops import DepthGrads, Upstream, empty_results
 from moda_backends.protocol import GLACall, HSTUCall, MoDACall
 from moda_backends.triton import depth, gla, heads, hstu, offsets, sequence
+from tests.descriptors import bad_descriptors
 
 GPUS = {
     "sm80": Gpu(80, 166_912, 108),
@@ -50,7 +53,7 @@ def stopping_at_the_layout():
 
 @contextlib.contextmanager
 def compiling_for(gpu):
-    """Launches compile and do not run. Yields each distinct kernel's name and shared memory."""
+    """Launches compile and do not run. Yields a report on each distinct kernel."""
     driver = mock.Mock()
     driver.get_current_target.return_value = GPUTarget("cuda", gpu.capability, 32)
     driver.get_current_device.return_value = gpu
@@ -60,10 +63,10 @@ def compiling_for(gpu):
     def compile_only(function, *args, grid, warmup, **kwargs):
         try:
             kernel = run(function, *args, grid=grid, warmup=True, **kwargs)
-            key, shared = kernel.hash, kernel.metadata.shared
+            key, shared, cubin = kernel.hash, kernel.metadata.shared, kernel.asm["cubin"]
         except LaidOut as stopped:
-            key, (shared,) = len(kernels), stopped.args
-        kernels[key] = (f"{function.__module__.split('.')[-1]}.{function.__name__}", shared)
+            key, (shared,), cubin = len(kernels), stopped.args, None
+        kernels[key] = (f"{function.__module__.split('.')[-1]}.{function.__name__}", shared, cubin)
 
     with (
         mock.patch.object(triton.JITFunction, "run", compile_only),
@@ -171,7 +174,15 @@ def changing_sizes():
         through_a_ledger(call)
         norm_and_rotate(call.q)
         train_hstu(hstu_call(16, torch.bfloat16, tokens, options=(step % 2 == 0, *[step] * 3)))
-        train_gla(16, torch.bfloat16, 4, tokens, options["batch"])
+        train_gla(64, torch.bfloat16, 4, tokens, options["batch"])
+
+
+def disassembled(cubin):
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(cubin)
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "-sass", file.name]
+        return subprocess.check_output(command, text=True)
 
 
 if __name__ == "__main__":
@@ -180,5 +191,6 @@ if __name__ == "__main__":
     with compiling_for(GPUS[target]) as compiled, stopping():
         for job in jobs:
             globals()[job]()
-    for name, shared in compiled.values():
-        print(json.dumps({"name": name, "shared": shared}))
+    for name, shared, cubin in compiled.values():
+        bad = bad_descriptors(disassembled(cubin)) if cubin and target == "sm90" else []
+        print(json.dumps({"name": name, "shared": shared, "bad descriptors": bad}))

@@ -8,6 +8,8 @@ import sys
 
 import pytest
 
+from tests.descriptors import bad_descriptors
+
 pytestmark = pytest.mark.kernels
 SHARED_MEMORY = {"sm80": 166_912, "sm86": 101_376, "sm90": 232_448, "sm100": 232_448}
 KERNELS = {
@@ -36,6 +38,7 @@ def compile_for(target, extent, *jobs):
     assert done.returncode == 0, done.stderr[-3000:]
     kernels = [json.loads(line) for line in done.stdout.splitlines()]
     assert KERNELS <= {kernel["name"] for kernel in kernels}
+    assert [x for x in kernels if x["bad descriptors"]] == []
     return kernels
 
 
@@ -50,6 +53,21 @@ def test_every_tile_fits_in_shared_memory(target):
 def test_every_option_compiles(target):
     kernels = compile_for(target, "binary", "every_option")
     assert max(x["shared"] for x in kernels) <= SHARED_MEMORY[target]
+
+
+@pytest.mark.parametrize(
+    ("high_word", "bad"),
+    [
+        ("UMOV UR7, 0x40000040", []),
+        ("UIADD3.X UR7, UR9, URZ, URZ, UP0, !UPT", [0x40]),
+        ("UMOV UR7, URZ", [0x40]),
+        ("@P0 BRA 0x40", [0x40]),
+    ],
+)
+def test_a_descriptor_that_was_never_set_is_found(high_word, bad):
+    product = "HGMMA.64x64x16.F32.BF16 R24, R4, gdesc[UR4], R24"
+    code = ["UMOV UR6, 0x400", high_word, "@P1 EXIT", "NOP", product, "EXIT"]
+    assert bad_descriptors("".join(f"/*{16 * i:04x}*/ {x} ;" for i, x in enumerate(code))) == bad
 
 
 def test_changing_sizes_compile_a_bounded_number_of_kernels():

@@ -175,6 +175,8 @@ def test_malformed_bounds_on_the_gpu_are_forced_into_shape(backend, monkeypatch)
     bad = {name: torch.tensor(x, device=DEVICE) for name, x in bad.items()}
     expected(args).check(run(backend, args | bad))
     check(backend, Case((30, 2, 0), (4, 1, 0), delta=5))  # Rows with no token get zeros.
+    args = Case((30, 10, 0), delta=5).arguments()
+    expected(args).check(run(backend, args | {"seq_offsets": bad["seq_offsets"][[0, 1, 3, 2]]}))
 
 
 @pytest.mark.kernels

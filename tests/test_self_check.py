@@ -19,7 +19,8 @@ def test_reports_every_backend():
     output = process.stdout
     assert process.returncode == 0, output + process.stderr
     assert all(f"\n  {name} " in output for name in ("flash", "cudnn", "triton", "torch"))
-    assert output.count(" ms  ok") == output.count("can run") >= (3 if ON_GPU else 1)
+    assert all(f"\n{name}_attention: " in output for name in ("moda", "gla", "hstu"))
+    assert output.count(" ms  ok") == output.count("can run") >= (7 if ON_GPU else 3)
 
 
 @pytest.mark.parametrize("factor", [1.05, math.nan])

@@ -38,20 +38,24 @@ def _launch(
     *results: Tensor,
 ) -> None:
     q, k, v = call.q, call.k, call.v
-    total, heads, _ = results[0].shape
-    if not total:
+    written, heads, _ = results[0].shape
+    if not written:
         return
     of_keys, few = name == "backward_keys", call.delta is not None and call.delta <= MIN_TILE
     tiles = tiles or hstu_tiles(name, q.itemsize, head_size(call), few, describe(q.device))
     tiling = (None, tiles.keys) if of_keys else (call.delta, tiles.rows)
-    if tiling not in memo:
-        memo[tiling] = _plan(call, *tiling)
-    sequences, unbounded = call.sequences, k.shape[0] + 1
+    sequences, total = call.sequences, k.shape[0]
+    bounds: tuple[Tensor | None, Tensor | None]
+    if tiling[0] is not None and tiling[0] <= tiles.rows:
+        bounds, programs = (None, dense(call.seq_offsets)), sequences * heads
+    else:
+        if tiling not in memo:
+            memo[tiling] = _plan(call, *tiling)
+        bounds, programs = (memo[tiling], None), (written // tiling[1] + sequences + 1) * heads
     args: tuple[Any, ...] = (*map(rows, (*results, q, k, v)), None if dout is None else rows(dout))
-    args += (memo[tiling], dense(call.num_targets), call.delta, sequences, total, heads)
+    args += (*bounds, dense(call.num_targets), call.delta, sequences, total, heads)
     lengths = (call.contextual_seq_len, call.window, call.min_full_attn_seq_len)
-    args += (*(min(x, unbounded) for x in lengths), int(call.causal), 1 / call.scaling_seq_len)
-    programs = (total // tiling[1] + sequences + 1) * heads
+    args += (*(min(x, total + 1) for x in lengths), int(call.causal), 1 / call.scaling_seq_len)
     kernel = kernels.by_keys if of_keys else kernels.by_queries
     launch(kernel, programs, tiles, call, *args, BY_TANH=_by_tanh(call))
 

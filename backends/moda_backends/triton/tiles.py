@@ -71,13 +71,13 @@ _CAUTIOUS: dict[SequenceKernel, dict[int, Tiles]] = {
 }
 # For bfloat16, with a gate for each channel or not.
 _GLA_HOPPER: dict[tuple[GLAKernel, bool], GLATiles] = {
-    ("prepare", True): GLATiles(64, 64, 64, 4, 2),
+    ("prepare", True): GLATiles(64, 32, 64, 4, 2),
     ("scan", True): GLATiles(64, 128, 64, 4, 3),
     ("scan", False): GLATiles(64, 128, 64, 4, 3),
     ("scan_both_ways", True): GLATiles(64, 128, 64, 4, 2),
     ("scan_both_ways", False): GLATiles(64, 128, 64, 4, 2),
-    ("backward", True): GLATiles(64, 32, 64, 4, 2),
-    ("backward", False): GLATiles(64, 64, 64, 4, 2),
+    ("backward", True): GLATiles(64, 32, 128, 4, 1),
+    ("backward", False): GLATiles(64, 32, 128, 4, 1),
 }
 _FLOAT32 = {64: Tiles(32, 32, 4, 2), 128: Tiles(32, 32, 4, 2), 256: Tiles(16, 16, 4, 1)}
 

@@ -41,6 +41,7 @@ class _Tile(NamedTuple):
 @triton.jit
 def _tile(
     plan: tl.tensor,
+    offsets: tl.tensor,
     num_targets: tl.tensor,
     delta: tl.tensor,
     sequences: tl.tensor,
@@ -49,9 +50,17 @@ def _tile(
     TOKENS: tl.constexpr,
     OF_KEYS: tl.constexpr,
 ) -> _Tile:
-    """Under a causal mask the first keys and the last queries take longest, so they go first."""
-    sequence, turn = schedule.look_up(plan, sequences, tl.program_id(0) // heads)
-    k_begin, k_end = packed_rows(plan, sequence, sequences)
+    """Under a causal mask the first keys and the last queries take longest, so they go first.
+
+    With no plan, each sequence has one tile of queries.
+    """
+    if plan is None:
+        sequence, turn = tl.program_id(0) // heads, 0
+        k_begin = tl.where(sequence > 0, clamped(offsets + sequence, total), 0)
+        k_end = tl.maximum(k_begin, clamped(offsets + sequence + 1, total))
+    else:
+        sequence, turn = schedule.look_up(plan, sequences, tl.program_id(0) // heads)
+        k_begin, k_end = packed_rows(plan, sequence, sequences)
     q_begin, q_end = k_begin, k_end
     if delta is not None:
         q_begin, q_end = sequence * delta, tl.minimum(sequence + 1, sequences) * delta
@@ -62,7 +71,9 @@ def _tile(
             targets = clamped(num_targets + sequence, length)
     q_zero = q_end - length
     # Rows after the last offset belong to tiles that see nothing, and write zeros.
-    owned_end = tl.where(sequence < sequences, length, total - (k_begin if OF_KEYS else q_zero))
+    owned_end = tl.where(sequence < sequences, length, total - k_begin)
+    if delta is not None and not OF_KEYS:
+        owned_end = length
     if OF_KEYS:
         first = turn * TOKENS
     else:
@@ -97,6 +108,7 @@ def by_queries(
     v: Rows,
     dout: Rows,
     plan: tl.tensor,
+    offsets: tl.tensor,
     num_targets: tl.tensor,
     delta: tl.tensor,
     sequences: tl.tensor,
@@ -116,7 +128,7 @@ def by_queries(
     BY_TANH: tl.constexpr,
 ) -> None:
     """Writes the output or, given `dout`, dq."""
-    tile = _tile(plan, num_targets, delta, sequences, total, heads, ROWS, False)
+    tile = _tile(plan, offsets, num_targets, delta, sequences, total, heads, ROWS, False)
     if tile.first >= tile.owned_end:
         return
     rule = mask.rule_for(tile.length, tile.targets, context, window, full_rows, causal)
@@ -162,6 +174,7 @@ def by_keys(
     v: Rows,
     dout: Rows,
     plan: tl.tensor,
+    offsets: tl.tensor,
     num_targets: tl.tensor,
     delta: tl.tensor,
     sequences: tl.tensor,
@@ -180,7 +193,7 @@ def by_keys(
     KEYS: tl.constexpr,
     BY_TANH: tl.constexpr,
 ) -> None:
-    tile = _tile(plan, num_targets, delta, sequences, total, heads, KEYS, True)
+    tile = _tile(plan, offsets, num_targets, delta, sequences, total, heads, KEYS, True)
     if tile.first >= tile.owned_end:
         return
     rule = mask.rule_for(tile.length, tile.targets, context, window, full_rows, causal)
