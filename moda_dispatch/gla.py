@@ -32,7 +32,7 @@ def gla_attention(
         k: [B, T, H, K].
         v: [B, T, H, V].
         g: each step's log decay: [B, T, H, K] for each key channel, [B, T, H] for each head, or
-            None for no decay. Any size is exact, and -inf resets the state. Any floating dtype.
+            None for no decay. Any decay is exact, and -inf resets the state. Any floating dtype.
         scale: multiplies the output; 1 / sqrt(K) by default.
         initial_state: [N, H, K, V], with N the number of sequences, or B; zeros by default.
         return_state: also return the last state, which is differentiable.

@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 import torch
@@ -25,6 +26,12 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def no_backend_preference(monkeypatch):
     monkeypatch.delenv("MODA_BACKEND", raising=False)
+
+
+@pytest.fixture(autouse=True)
+def no_recordings_of_other_tiles():
+    if replay := sys.modules.get("moda_backends.triton.replay"):
+        replay.forget()
 
 
 @pytest.fixture(autouse=True)

@@ -8,7 +8,16 @@ import torch
 import torch.nn.functional as F
 
 from moda_dispatch import gla_attention
-from tests.harness import DEVICE, HALF, Allowance, cast, differentiate, poison_free_memory, randn
+from tests.harness import (
+    DEVICE,
+    HALF,
+    Allowance,
+    cast,
+    check_each_run,
+    differentiate,
+    poison_free_memory,
+    randn,
+)
 
 OPERATOR = gla_attention
 
@@ -122,5 +131,5 @@ def check(backend, case):
     args = case.arguments() if isinstance(case, Case) else case
     results = run(backend, args)
     assert results["out"].dtype == args["q"].dtype
-    expected(args).check(results)
+    check_each_run(expected(args), results, lambda: run(backend, args))
     return results

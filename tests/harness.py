@@ -227,11 +227,18 @@ class Expected(Allowance):
         super().__init__(run_reference, args, more_units, 1e-13 if dtype == torch.float64 else 1e-5)
 
 
+def check_each_run(expected, first, run_again):
+    """On a GPU, a launcher's second run is recorded, and its third is a replay."""
+    expected.check(first)
+    for _ in range(2 * ON_GPU):
+        expected.check(run_again())
+
+
 def check(backend, case):
     """Runs a Case, or ready arguments, against the reference. Returns the backend's results."""
     args = case.arguments() if isinstance(case, Case) else case
     skip_if_it_objects(backend, args)
     results = run(backend, args)
     assert results["out"].dtype == args["q"].dtype
-    Expected(args).check(results)
+    check_each_run(Expected(args), results, lambda: run(backend, args))
     return results

@@ -7,7 +7,16 @@ from dataclasses import dataclass
 import torch
 
 from moda_dispatch import hstu_attention
-from tests.harness import DEVICE, HALF, Allowance, cast, differentiate, poison_free_memory, randn
+from tests.harness import (
+    DEVICE,
+    HALF,
+    Allowance,
+    cast,
+    check_each_run,
+    differentiate,
+    poison_free_memory,
+    randn,
+)
 
 OPERATOR = hstu_attention
 
@@ -106,5 +115,5 @@ def check(backend, case):
     args = case.arguments() if isinstance(case, Case) else case
     results = run(backend, args)
     assert results["out"].dtype == args["q"].dtype
-    expected(args).check(results)
+    check_each_run(expected(args), results, lambda: run(backend, args))
     return results

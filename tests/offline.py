@@ -20,7 +20,7 @@ from moda_backends import ledger
 from moda_backends.gpu import Gpu
 from moda_backends.ops import DepthGrads, Upstream, empty_results
 from moda_backends.protocol import GLACall, HSTUCall, MoDACall
-from moda_backends.triton import depth, gla, heads, hstu, offsets, sequence
+from moda_backends.triton import depth, fused, gla, heads, hstu, offsets, overlap, sequence
 from tests.descriptors import bad_descriptors
 
 GPUS = {
@@ -95,6 +95,18 @@ def train(call, addends=(None, None)):
     depth.backward(call, upstream, DepthGrads(*slots, call.depth_bias, addends), dq)
 
 
+def train_fused(call):
+    out, lse = fused.forward(call)
+    fused.backward(call, Upstream(out, lse, out, None), call.depth_k, call.depth_v)
+
+
+def train_overlapped(call):
+    out, lse = overlap.forward(call, lambda: empty_results(call))
+    slots = (call.depth_k, call.depth_v)
+    grads = DepthGrads(*slots, call.depth_bias, slots, ledger.start(call))
+    overlap.backward(call, Upstream(out, lse, out, None), grads, lambda: (out, out, out))
+
+
 def through_a_ledger(call):
     (out, lse), slots = empty_results(call), (call.depth_k, call.depth_v)
     grads = DepthGrads(*slots, call.depth_bias, slots, ledger.start(call))
@@ -119,7 +131,7 @@ def hstu_call(dim, dtype, tokens=512, delta=None, targets=False, options=(True, 
 
 
 def train_hstu(call):
-    hstu.backward(call, {}, *hstu.forward(call, {}))
+    hstu.backward(call, *hstu.forward(call))
 
 
 def train_gla(dim, dtype, gate_axes, tokens=512, batch=1, states=False, offsets=None):
@@ -128,7 +140,7 @@ def train_gla(dim, dtype, gate_axes, tokens=512, batch=1, states=False, offsets=
     call = GLACall(q, q, q, g, None, offsets, 0.1, states)
     if states:
         call = call._replace(initial_state=q.new_empty(call.state_shape, dtype=torch.float32))
-    gla.backward(call, {}, *gla.forward(call, {}))
+    gla.backward(call, *gla.forward(call))
 
 
 def half_tiles(dtype=torch.bfloat16):
@@ -136,7 +148,7 @@ def half_tiles(dtype=torch.bfloat16):
         train(make_call(dim, dtype))
         sequence.forward(make_call(dim, dtype, tq=1, tk=4096))
         train_hstu(hstu_call(dim, dtype))
-        hstu.forward(hstu_call(dim, dtype, delta=16), {})
+        hstu.forward(hstu_call(dim, dtype, delta=16))
         wide = make_call(dim, dtype, group=128)
         out, lse = depth.forward(wide, empty_results(wide))
         grads = DepthGrads(wide.depth_k, wide.depth_v, None, (wide.depth_k, wide.depth_v))
@@ -161,9 +173,19 @@ def every_option():
     through_a_ledger(make_call(72, torch.float16, batch=1, group=3, **packed))
     norm_and_rotate(call.q)
     offsets.divide(index, 9, 512)
+    train_fused(make_call(64, torch.bfloat16))
+    train_overlapped(make_call(64, torch.float16, batch=1, group=3, **packed))
     train_gla(24, torch.float16, 4, states=True, offsets=index)
     train_gla(24, torch.bfloat16, 0, tokens=1, states=True)
     train_hstu(hstu_call(24, torch.bfloat16, targets=True))
+
+
+def usual_sizes():
+    for dim in (64, 128):
+        train(make_call(dim, torch.bfloat16))
+        train_hstu(hstu_call(dim, torch.bfloat16))
+    for gate_axes in (3, 4):
+        train_gla(128, torch.bfloat16, gate_axes)
 
 
 def changing_sizes():
@@ -174,7 +196,7 @@ def changing_sizes():
         through_a_ledger(call)
         norm_and_rotate(call.q)
         train_hstu(hstu_call(16, torch.bfloat16, tokens, options=(step % 2 == 0, *[step] * 3)))
-        train_gla(64, torch.bfloat16, 4, tokens, options["batch"])
+        train_gla(16, torch.bfloat16, 4, tokens, options["batch"])
 
 
 def disassembled(cubin):

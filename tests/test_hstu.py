@@ -16,6 +16,7 @@ from moda_dispatch import BackendUnavailable, compat, explain, hstu_attention
 from tests import hstu
 from tests.harness import DEVICE, HALF, ON_GPU, OWN_BACKENDS, needs_gpu, upstream_gradients
 from tests.hstu import Case, check, expected, results_of, run
+from tests.models import assert_same
 
 every_backend = pytest.mark.parametrize("backend", OWN_BACKENDS)
 ALL_OPTIONS = Case((150, 0, 40), (20, 0, 3), context=5, window=30, full=9, scaling_seq_len=7)
@@ -45,6 +46,7 @@ CASES = {
     "context into the targets": Case((9, 12), (5, 5), context=7),
     "huge lengths": Case(context=0, window=10**30, full=2**40),
     "negative alpha": Case(alpha=-0.4),
+    "huge logits, float32": Case(alpha=900.0, dtype=torch.float32),
     "large logits": Case(alpha=40.0),
 }
 
@@ -64,6 +66,22 @@ def test_small_weights_keep_their_relative_accuracy(backend, logit):
     for name in "qk":
         args[name].detach().mul_(0.05).add_(1)
     check(backend, args | {"scaling_seq_len": 1})
+
+
+@every_backend
+def test_float16_has_room_for_a_scaled_loss(backend):
+    args = Case((40,), dim=64, dtype=torch.float16, max_seq_len=1024).arguments()
+    out = hstu_attention(**args, backend=backend)
+    (dout,), inputs = upstream_gradients([out], torch.float16), [args[name] for name in "qkv"]
+    scaled = torch.autograd.grad(out, inputs, 2048 * dout)
+    for got, name in zip(scaled, ("dq", "dk", "dv"), strict=True):
+        assert_same(got, 2048 * expected(args).exact[name], torch.finfo(torch.float16).eps)
+
+
+@every_backend
+def test_the_output_can_be_changed_in_place(backend):
+    args = Case((9,), heads=1, dtype=torch.float32).arguments()
+    expected(args).check(results_of(hstu_attention(**args, backend=backend).add_(0), args))
 
 
 @st.composite

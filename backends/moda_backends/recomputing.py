@@ -11,8 +11,6 @@ from torch import Tensor
 from moda_backends import ops
 from moda_backends.protocol import Backend
 
-# Small things that a forward worked out and its backward would otherwise work out again.
-Memo = dict[Any, Tensor]
 _PACKAGES = {"torch": "pytorch", "triton": "triton"}
 
 
@@ -35,9 +33,9 @@ def backend(
 ) -> Backend[Any, Any]:
     """Registers `moda_dispatch::{operator}_{name}_forward` and `_backward`.
 
-    The operator's module in the backend's package has `forward(call, memo)` and
-    `backward(call, memo, *dresults)`, which return lists of fresh contiguous tensors. The first
-    result always has a gradient; the others' may be None. Only eager mode keeps a memo.
+    The operator's module in the backend's package has `forward(call)` and
+    `backward(call, *dresults)`, which return sequences of fresh contiguous tensors. The first
+    result always has a gradient; the others' may be None.
     """
     make_call, schema, differentiable, results, empty_results = signature
     tensors = schema.count("Tensor")
@@ -45,10 +43,10 @@ def backend(
     backward = ops.guarded(lambda *args: _passes(operator, name).backward(*args))
 
     def run_forward(*fields: Any) -> list[Tensor]:
-        return list(forward(make_call(*fields), {}))
+        return list(forward(make_call(*fields)))
 
     def run_backward(*args: Any) -> list[Tensor]:
-        return list(backward(make_call(*args[results:]), {}, *args[:results]))
+        return list(backward(make_call(*args[results:]), *args[:results]))
 
     def empty_grads(*args: Any) -> list[Tensor]:
         inputs = args[results : results + differentiable]
@@ -64,7 +62,7 @@ def backend(
         dresults = (empty_results(call)[0].zero_() if dout is None else dout, *more)
         # Under create_graph, the operator is what refuses a second derivative.
         if ops.is_eager((*dresults, *call)) and not torch.is_grad_enabled():
-            grads = iter(backward(call, getattr(ctx, "memo", {}), *dresults))
+            grads = iter(backward(call, *dresults))
         else:
             grads = iter(backward_op(*dresults, *call))
         wanted = [None if x is None else next(grads) for x in call[:differentiable]]
@@ -93,8 +91,7 @@ def backend(
         @staticmethod
         def forward(ctx: Any, *fields: Any) -> tuple[Tensor, ...]:
             save(ctx, fields, None)
-            ctx.memo = {}
-            return tuple(forward(make_call(*fields), ctx.memo))
+            return tuple(run_forward(*fields))
 
     def run(call: Any) -> Any:
         outputs = Eager.apply(*call) if ops.is_eager(call) else forward_op(*call)

@@ -2,10 +2,11 @@
 
 Forward, the depth kernel continues the softmax from the engine's (out, lse). Backward, an
 unmodified flash backward that is given the merged out and lse yields exactly the sequence part's
-gradients, and the depth kernel adds its share of dq.
+gradients, and the depth kernel adds its share of dq. With enough depth, the two run at once.
 """
 
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 from torch import Tensor
@@ -27,37 +28,54 @@ class Engine(NamedTuple):
     objections: Callable[[MoDACall], Iterable[str]]
 
 
-def _forward(engine: Engine, call: MoDACall) -> tuple[Tensor, Tensor]:
-    result = None
-    if call.q.numel() and call.k.numel():
+def forward(engine: Engine, call: MoDACall) -> tuple[Tensor, Tensor]:
+    def sequence_part() -> tuple[Tensor, Tensor]:
         out, lse = engine.forward(call)
-        result = out.contiguous(), lse.contiguous()
+        return out.contiguous(), lse.contiguous()
+
+    has_keys = call.q.numel() and call.k.numel()
     if call.q.numel() and call.current_depth:
-        from moda_backends.triton import depth
+        from moda_backends.triton import depth, overlap
 
-        result = depth.forward(call, result)
-    if result is None:
-        out, lse = ops.empty_results(call)
-        result = out.zero_(), lse.fill_(float("-inf"))
-    return result
+        if has_keys and overlap.pays(call):
+            return overlap.forward(call, sequence_part)
+        return depth.forward(call, sequence_part() if has_keys else None)
+    if has_keys:
+        return sequence_part()
+    out, lse = ops.empty_results(call)
+    return out.zero_(), lse.fill_(float("-inf"))
 
 
-def _backward(
+def backward(
     engine: Engine, call: MoDACall, upstream: Upstream, depth_grads: DepthGrads
 ) -> tuple[Tensor, Tensor, Tensor]:
     q, k, v = call.q, call.k, call.v
-    if q.numel() and k.numel():
-        dq, dk, dv = (grad.contiguous() for grad in engine.backward(call, upstream))
-    else:
-        dq, dk, dv = None, k.new_zeros(k.shape), v.new_zeros(v.shape)
-    if q.numel() and call.current_depth:
-        from moda_backends.triton import depth
+    has_keys = q.numel() and k.numel()
 
-        dq = depth.backward(call, upstream, depth_grads, dq)
-    return q.new_zeros(q.shape) if dq is None else dq, dk, dv
+    def sequence_part() -> tuple[Tensor, Tensor, Tensor]:
+        if not has_keys:
+            return q.new_zeros(q.shape), k.new_zeros(k.shape), v.new_zeros(v.shape)
+        dq, dk, dv = engine.backward(call, upstream)
+        return dq.contiguous(), dk.contiguous(), dv.contiguous()
+
+    if not (q.numel() and call.current_depth):
+        return sequence_part()
+    from moda_backends.triton import depth, overlap
+
+    if not has_keys:
+        dq = depth.backward(call, upstream, depth_grads, None)
+        return dq, k.new_zeros(k.shape), v.new_zeros(v.shape)
+    if overlap.pays(call):
+        return overlap.backward(call, upstream, depth_grads, sequence_part)
+    dq, dk, dv = sequence_part()
+    return depth.backward(call, upstream, depth_grads, dq), dk, dv
 
 
-def backend(name: str, engine: Engine) -> MoDABackend:
+def backend(
+    name: str, engine: Engine, passes: tuple[ops.Forward, ops.Backward] | None = None
+) -> MoDABackend:
+    """`passes` are a forward and a backward to use in place of this module's."""
+
     def objections(call: MoDACall) -> Iterator[str]:
         reasons = list(engine.objections(call))
         yield from reasons
@@ -65,10 +83,5 @@ def backend(name: str, engine: Engine) -> MoDABackend:
         if not reasons and call.depth_k is not None:
             yield from support.objections(call)
 
-    run = ops.define(
-        name,
-        lambda call: _forward(engine, call),
-        lambda call, upstream, grads: _backward(engine, call, upstream, grads),
-        takes_ledger=True,
-    )
-    return Backend(name, run, objections)
+    first, second = passes or (partial(forward, engine), partial(backward, engine))
+    return Backend(name, ops.define(name, first, second, takes_ledger=True), objections)

@@ -14,7 +14,6 @@ from einops import rearrange
 from torch import Tensor
 
 from moda_backends.protocol import GLACall
-from moda_backends.recomputing import Memo
 from moda_backends.triton.tiles import ceil_div, power_of_two
 
 LONGEST_CHUNK = 64
@@ -131,7 +130,7 @@ def _dots(left: Tensor, right: Tensor) -> Tensor:
     return (left * right).sum(-1, keepdim=True)
 
 
-def forward(call: GLACall, memo: Memo) -> list[Tensor]:
+def forward(call: GLACall) -> list[Tensor]:
     problem = _Problem(call)
     q, k, v = problem.q, problem.k, problem.v
     states, final = problem.states()
@@ -141,7 +140,7 @@ def forward(call: GLACall, memo: Memo) -> list[Tensor]:
     return [problem.result(out, call.v), final if call.return_state else final.new_empty(0)]
 
 
-def backward(call: GLACall, memo: Memo, dout: Tensor, dfinal: Tensor | None) -> list[Tensor]:
+def backward(call: GLACall, dout: Tensor, dfinal: Tensor | None) -> list[Tensor]:
     problem = _Problem(call)
     q, k, v, dout = problem.q, problem.k, problem.v, problem.chunked(dout)
     states, _ = problem.states()

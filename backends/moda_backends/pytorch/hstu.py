@@ -9,7 +9,6 @@ from torch import Tensor
 
 from moda_backends.protocol import HSTUCall, valid_offsets
 from moda_backends.pytorch.chunked import CPU_LOGITS, GPU_LOGITS
-from moda_backends.recomputing import Memo
 
 # Rows of different sequences waste their products with each other's keys.
 CPU_ROWS, GPU_ROWS = 128, 1024
@@ -105,10 +104,10 @@ class _Problem:
 
     def result(self, tensor: Tensor, factor: float) -> Tensor:
         tensor = tensor.mul_(factor / self.call.scaling_seq_len).transpose(0, 1)
-        return tensor.to(self.call.q.dtype).contiguous()
+        return self.call.q.new_empty(tensor.shape).copy_(tensor)
 
 
-def forward(call: HSTUCall, memo: Memo) -> list[Tensor]:
+def forward(call: HSTUCall) -> list[Tensor]:
     problem = _Problem(call)
     out = problem.q.new_empty(*problem.q.shape[:2], call.v.shape[2])
     for rows, keys, logits, hidden in problem.tiles():
@@ -116,7 +115,7 @@ def forward(call: HSTUCall, memo: Memo) -> list[Tensor]:
     return [problem.result(out, 1.0)]
 
 
-def backward(call: HSTUCall, memo: Memo, dout: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def backward(call: HSTUCall, dout: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     problem = _Problem(call)
     q, k, v, dout = problem.q, problem.k, problem.v, problem.query_rows(dout)
     dq, dk, dv = torch.empty_like(q), torch.zeros_like(k), torch.zeros_like(v)

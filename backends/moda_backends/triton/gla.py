@@ -7,11 +7,11 @@ from torch import Tensor
 
 from moda_backends.gpu import describe
 from moda_backends.protocol import GLACall
-from moda_backends.recomputing import Memo
 from moda_backends.triton.kernels import gla_chunks, gla_scan
 from moda_backends.triton.kernels.bounds import Limits
 from moda_backends.triton.kernels.memory import Rows
 from moda_backends.triton.launch import dense, partials, precision, rows
+from moda_backends.triton.replay import replayed, start
 from moda_backends.triton.tiles import GLAKernel, GLATiles, ceil_div, gla_tiles
 
 
@@ -59,15 +59,11 @@ def _launch(
     _, tokens, heads, dim = call.q.shape
     if tiles.registers:
         constants["maxnreg"] = tiles.registers
-    if per_head:
-        kernel[(per_head * heads,)](
-            *(*args, call.sequences, tokens, heads, call.scale),
-            *(dim, call.v.shape[3], _precision(call.q.dtype), *tiles[:3]),
-            num_warps=tiles.warps,
-            num_stages=tiles.stages,
-            enable_fp_fusion=True,
-            **constants,
-        )
+    args += (call.sequences, tokens, heads, call.scale, dim, call.v.shape[3])
+    args += (_precision(call.q.dtype), *tiles[:3])
+    start(
+        kernel, per_head * heads, *args, num_warps=tiles.warps, num_stages=tiles.stages, **constants
+    )
 
 
 def _launch_by_chunk(
@@ -112,27 +108,26 @@ def _scan(call: GLACall, tiles: GLATiles, result: Tensor, final: Tensor | None, 
 
 def _step(call: GLACall, out: Tensor, final: Tensor | None) -> None:
     (batch, _, heads, dim), v_dim, tiles = call.q.shape, call.v.shape[3], _tiles("step", call)
-    if batch:
-        gla_scan.step[(batch * heads * ceil_div(v_dim, tiles.values),)](
-            *map(rows, (out, call.q, call.k, call.v)),
-            *(_state(call.initial_state), _state(final), _gate(call.g)),
-            *(heads, call.scale, dim, v_dim, tiles.keys, tiles.values),
-            num_warps=tiles.warps,
-            enable_fp_fusion=True,
-        )
+    tensors = (*map(rows, (out, call.q, call.k, call.v)), _state(call.initial_state), _state(final))
+    args = (*tensors, _gate(call.g), heads, call.scale, dim, v_dim, tiles.keys, tiles.values)
+    start(
+        gla_scan.step, batch * heads * ceil_div(v_dim, tiles.values), *args, num_warps=tiles.warps
+    )
 
 
-def forward(call: GLACall, memo: Memo) -> list[Tensor]:
+@replayed
+def forward(call: GLACall) -> tuple[Tensor, ...]:
     out, state = call.empty_results()
     final = state if call.return_state else None
     if call.q.shape[1] == 1 and call.cu_seqlens is None:
         _step(call, out, final)
     else:
         _scan(call, _tiles("scan", call), out, final)
-    return [out, state]
+    return out, state
 
 
-def backward(call: GLACall, memo: Memo, dout: Tensor, dfinal: Tensor | None) -> list[Tensor]:
+@replayed
+def backward(call: GLACall, dout: Tensor, dfinal: Tensor | None) -> tuple[Tensor, ...]:
     dq, dk, dv = (x.new_empty(x.shape) for x in (call.q, call.k, call.v))
     dg, dinitial = (
         None if x is None else x.new_empty(x.shape) for x in (call.g, call.initial_state)
@@ -147,4 +142,4 @@ def backward(call: GLACall, memo: Memo, dout: Tensor, dfinal: Tensor | None) -> 
     args += (rows(dout), states, dstates)
     tiles = _tiles("backward", call)
     _launch_by_chunk(gla_chunks.backward, tiles, call, *args, PER_CHANNEL=call.per_channel)
-    return [grad for grad in (dq, dk, dv, dg, dinitial) if grad is not None]
+    return tuple(grad for grad in (dq, dk, dv, dg, dinitial) if grad is not None)

@@ -10,6 +10,7 @@ from moda_backends.copying import copy_rows
 from moda_backends.triton.kernels import heads as kernels
 from moda_backends.triton.kernels.memory import Rows
 from moda_backends.triton.launch import dense, rows
+from moda_backends.triton.replay import replayed, start
 from moda_backends.triton.tiles import ceil_div, head_rows
 
 
@@ -40,27 +41,40 @@ def _programs(like: Tensor) -> int:
 def _launch(kernel: Any, result: Tensor, transform: Transform, *tensors: Any) -> None:
     weight, cos, sin, eps = transform
     *_, tokens, heads, dim = result.shape
-    if programs := _programs(result):
-        args = (_heads(result), *tensors, dense(weight), _angles(cos), _angles(sin), float(eps))
-        sizes = (result.numel() // dim, tokens, heads, dim // 2, head_rows(dim))
-        with ops.on_device(result.device):
-            kernel[(programs,)](*args, *sizes, enable_fp_fusion=True)
+    args = (rows(result), *tensors, dense(weight), _angles(cos), _angles(sin), float(eps))
+    sizes = (result.numel() // dim, tokens, heads, dim // 2, head_rows(dim))
+    start(kernel, _programs(result), *args, *sizes)
 
 
-def forward(x: Tensor, transform: Transform) -> Tensor:
+@replayed
+def _forward(x: Tensor, transform: Transform) -> Tensor:
     out = x.new_empty(x.shape)
     _launch(kernels.forward, out, transform, _heads(x))
     return out
+
+
+def forward(x: Tensor, transform: Transform) -> Tensor:
+    with ops.on_device(x.device):
+        return _forward(x, transform)
+
+
+@replayed
+def _backward(
+    dout: Tensor, x: Tensor | None, transform: Transform, dx: Tensor | None
+) -> tuple[Tensor, Tensor | None]:
+    dx, parts = dout.new_empty(dout.shape) if dx is None else dx, None
+    if transform.weight is not None:
+        parts = dout.new_empty((_programs(dx), dx.shape[-1]), dtype=torch.float32)
+    _launch(kernels.backward, dx, transform, parts, _heads(dout), _heads(x))
+    return dx, parts
 
 
 def backward(
     dout: Tensor, x: Tensor | None, transform: Transform, dx: Tensor | None = None
 ) -> list[Tensor]:
     """Returns x's gradient, and the weight's if there is one. Only then is x needed."""
-    dx, parts = dout.new_empty(dout.shape) if dx is None else dx, None
-    if transform.weight is not None:
-        parts = dout.new_empty((_programs(dx), dx.shape[-1]), dtype=torch.float32)
-    _launch(kernels.backward, dx, transform, parts, _heads(dout), _heads(x))
+    with ops.on_device(dout.device):
+        dx, parts = _backward(dout, x, transform, dx)
     return [dx] if parts is None else [dx, parts.sum(0)]
 
 

@@ -7,20 +7,22 @@ from torch import Tensor
 
 from moda_backends.gpu import describe
 from moda_backends.protocol import HSTUCall
-from moda_backends.recomputing import Memo
 from moda_backends.triton.kernels import hstu as kernels
 from moda_backends.triton.kernels import schedule
 from moda_backends.triton.launch import dense, head_size, launch, rows
+from moda_backends.triton.replay import replayed, start
 from moda_backends.triton.tiles import MIN_TILE, SequenceKernel, Tiles, ceil_div, hstu_tiles
+
+Plans = dict[tuple[int | None, int], Tensor]  # by `_plan`'s last two arguments
 
 
 def _plan(call: HSTUCall, delta: int | None, tokens_per_tile: int) -> Tensor:
     sequences, total = call.sequences, call.k.shape[0]
     tiles = (total if delta is None else sequences * delta) // tokens_per_tile + sequences + 1
     plan = call.q.new_empty(sequences + 1 + 2 * tiles, dtype=torch.int32)
-    schedule.longest_first[(ceil_div(sequences + 1, schedule.NEIGHBOURS.value),)](
-        plan, dense(call.seq_offsets), sequences, total, delta, tokens_per_tile, num_warps=8
-    )
+    args = (plan, dense(call.seq_offsets), sequences, total, delta, tokens_per_tile)
+    programs = ceil_div(sequences + 1, schedule.NEIGHBOURS.value)
+    start(schedule.longest_first, programs, *args, num_warps=8)
     return plan
 
 
@@ -32,7 +34,7 @@ def _by_tanh(call: HSTUCall) -> bool:
 def _launch(
     name: SequenceKernel,
     call: HSTUCall,
-    memo: Memo,
+    plans: Plans,
     tiles: Tiles | None,
     dout: Tensor | None,
     *results: Tensor,
@@ -49,9 +51,9 @@ def _launch(
     if tiling[0] is not None and tiling[0] <= tiles.rows:
         bounds, programs = (None, dense(call.seq_offsets)), sequences * heads
     else:
-        if tiling not in memo:
-            memo[tiling] = _plan(call, *tiling)
-        bounds, programs = (memo[tiling], None), (written // tiling[1] + sequences + 1) * heads
+        if tiling not in plans:
+            plans[tiling] = _plan(call, *tiling)
+        bounds, programs = (plans[tiling], None), (written // tiling[1] + sequences + 1) * heads
     args: tuple[Any, ...] = (*map(rows, (*results, q, k, v)), None if dout is None else rows(dout))
     args += (*bounds, dense(call.num_targets), call.delta, sequences, total, heads)
     lengths = (call.contextual_seq_len, call.window, call.min_full_attn_seq_len)
@@ -60,27 +62,30 @@ def _launch(
     launch(kernel, programs, tiles, call, *args, BY_TANH=_by_tanh(call))
 
 
-def forward(call: HSTUCall, memo: Memo, tiles: Tiles | None = None) -> list[Tensor]:
+@replayed
+def forward(call: HSTUCall, tiles: Tiles | None = None) -> tuple[Tensor]:
     out = call.q.new_empty(call.out_shape)
-    _launch("forward", call, memo, tiles, None, out)
-    return [out]
+    _launch("forward", call, {}, tiles, None, out)
+    return (out,)
 
 
 def backward_queries(
-    call: HSTUCall, memo: Memo, dout: Tensor, tiles: Tiles | None = None
+    call: HSTUCall, plans: Plans, dout: Tensor, tiles: Tiles | None = None
 ) -> Tensor:
     dq = call.q.new_empty(call.q.shape)
-    _launch("backward_queries", call, memo, tiles, dout, dq)
+    _launch("backward_queries", call, plans, tiles, dout, dq)
     return dq
 
 
 def backward_keys(
-    call: HSTUCall, memo: Memo, dout: Tensor, tiles: Tiles | None = None
+    call: HSTUCall, plans: Plans, dout: Tensor, tiles: Tiles | None = None
 ) -> tuple[Tensor, Tensor]:
     dk, dv = call.k.new_empty(call.k.shape), call.v.new_empty(call.v.shape)
-    _launch("backward_keys", call, memo, tiles, dout, dk, dv)
+    _launch("backward_keys", call, plans, tiles, dout, dk, dv)
     return dk, dv
 
 
-def backward(call: HSTUCall, memo: Memo, dout: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    return backward_queries(call, memo, dout), *backward_keys(call, memo, dout)
+@replayed
+def backward(call: HSTUCall, dout: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    plans: Plans = {}
+    return backward_queries(call, plans, dout), *backward_keys(call, plans, dout)

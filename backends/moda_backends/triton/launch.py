@@ -7,6 +7,7 @@ from torch import Tensor
 
 from moda_backends.protocol import HSTUCall, MoDACall
 from moda_backends.triton.kernels.memory import Rows, Slots
+from moda_backends.triton.replay import start
 from moda_backends.triton.tiles import Tiles
 
 AnyCall = MoDACall | HSTUCall
@@ -56,20 +57,19 @@ def precision(dtype: torch.dtype, head_size: int) -> str | None:
 def launch(
     kernel: Any, programs: int, tiles: Tiles, call: AnyCall, *args: Any, **constants: Any
 ) -> None:
-    """Grids are one-dimensional, since CUDA limits the other two axes to 65,535."""
     if tiles.registers:
         constants["maxnreg"] = tiles.registers
-    if programs:
-        kernel[(programs,)](
-            *args,
-            scale=call.scale,
-            DIM=call.q.shape[-1],
-            V_DIM=call.v.shape[-1],
-            PRECISION=precision(call.q.dtype, head_size(call)),
-            ROWS=tiles.rows,
-            KEYS=tiles.keys,
-            num_warps=tiles.warps,
-            num_stages=tiles.stages,
-            enable_fp_fusion=True,  # Triton 3.10 turns it off by default.
-            **constants,
-        )
+    start(
+        kernel,
+        programs,
+        *args,
+        scale=call.scale,
+        DIM=call.q.shape[-1],
+        V_DIM=call.v.shape[-1],
+        PRECISION=precision(call.q.dtype, head_size(call)),
+        ROWS=tiles.rows,
+        KEYS=tiles.keys,
+        num_warps=tiles.warps,
+        num_stages=tiles.stages,
+        **constants,
+    )

@@ -5,11 +5,20 @@ from typing import Any
 from torch import Tensor
 
 from moda_backends.gpu import describe
-from moda_backends.ops import Upstream, empty_grads, empty_results
+from moda_backends.ops import DepthGrads, Upstream, empty_grads, empty_results
 from moda_backends.protocol import MoDACall
 from moda_backends.triton.kernels import sequence as kernels
 from moda_backends.triton.kernels.bounds import Limits
-from moda_backends.triton.launch import dense, head_size, launch, partials, rows, sequence_count
+from moda_backends.triton.launch import (
+    dense,
+    head_size,
+    launch,
+    partials,
+    rows,
+    sequence_count,
+    slots,
+)
+from moda_backends.triton.replay import replayed, start
 from moda_backends.triton.tiles import (
     MAX_PARTS,
     MIN_TILE,
@@ -57,7 +66,14 @@ def _term_heads(call: MoDACall) -> int:
     return heads_per_tile(call.group, MIN_TILE)
 
 
-def forward(call: MoDACall, tiles: Tiles | None = None) -> tuple[Tensor, Tensor]:
+def _depth(call: MoDACall, fused: bool) -> tuple[Any, ...]:
+    return (slots(call.depth_k), slots(call.depth_v), call.current_depth) if fused else (None,) * 3
+
+
+@replayed
+def forward(
+    call: MoDACall, tiles: Tiles | None = None, fused: bool = False
+) -> tuple[Tensor, Tensor]:
     batch, tokens, q_heads, _ = call.q.shape
     gpu, group = describe(call.q.device), call.group
     if tokens * power_of_two(group) <= MIN_TILE:
@@ -70,27 +86,34 @@ def forward(call: MoDACall, tiles: Tiles | None = None) -> tuple[Tensor, Tensor]
     visible = min(call.k.shape[1], sum(call.reach) + tokens)
     # Partial results cost memory, which only pays where the keys far outnumber the queries.
     steps = visible // max(tiles.keys, 2 * tokens * group)
-    parts = parts_to_fill(programs, steps, 2, gpu)
+    parts = 1 if fused else parts_to_fill(programs, steps, 2, gpu)
 
     out, lse = empty_results(call)
     partial_out, partial_lse = partials(out, parts), partials(lse, parts)
-    args = (*_inputs(call), rows(partial_out), partial_lse, batch, parts)
+    args = (*_inputs(call), rows(partial_out), partial_lse, *_depth(call, fused), batch, parts)
     launch(kernels.forward, programs * parts, tiles, call, *args, *_geometry(call), HEADS=heads)
     if parts > 1:
         tensors = (rows(partial_out), partial_lse, rows(out), lse)
         sizes = (batch, parts, tokens, q_heads, out.shape[3], MAX_PARTS)
-        kernels.combine[(lse.numel(),)](*tensors, *sizes, enable_fp_fusion=True)
+        start(kernels.combine, lse.numel(), *tensors, *sizes)
     return out, lse
 
 
 def backward_queries(
-    call: MoDACall, upstream: Upstream, dq: Tensor, terms: Tensor, tiles: Tiles | None = None
+    call: MoDACall,
+    upstream: Upstream,
+    dq: Tensor,
+    terms: Tensor,
+    tiles: Tiles | None = None,
+    fused: DepthGrads | None = None,
 ) -> None:
     tiles = tiles or _tiles("backward_queries", call)
     heads = heads_per_tile(call.group, tiles.rows)
     out, lse, dout, dlse = upstream
     programs = _query_programs(call, tiles, heads)
     args = (*_inputs(call), rows(out), lse, rows(dout), dense(dlse), rows(dq), terms)
+    args += _depth(call, fused is not None)
+    args += (None, None) if fused is None else (slots(fused.keys), slots(fused.values))
     shape = {"HEADS": heads, "TERM_HEADS": _term_heads(call)}
     launch(kernels.backward_queries, programs, tiles, call, *args, *_geometry(call), **shape)
 
@@ -117,9 +140,13 @@ def backward_keys(
         dv.copy_(partial_dv.unflatten(0, (parts, batch)).sum(0))
 
 
-def backward(call: MoDACall, upstream: Upstream) -> tuple[Tensor, Tensor, Tensor]:
+@replayed
+def backward(
+    call: MoDACall, upstream: Upstream, tiles: Tiles | None = None, fused: DepthGrads | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`tiles` are for the queries' kernel, which also writes the `fused` gradients."""
     dq, dk, dv = empty_grads(call)
     terms = upstream.lse.new_empty(2 * upstream.lse.numel())
-    backward_queries(call, upstream, dq, terms)
+    backward_queries(call, upstream, dq, terms, tiles, fused)
     backward_keys(call, upstream.dout, terms, dk, dv)
     return dq, dk, dv

@@ -79,6 +79,9 @@ _GLA_HOPPER: dict[tuple[GLAKernel, bool], GLATiles] = {
     ("backward", True): GLATiles(64, 32, 128, 4, 1),
     ("backward", False): GLATiles(64, 32, 128, 4, 1),
 }
+# With the depth part in the same kernel: for Hopper, 16 bits and heads up to this size.
+FUSED_HEAD_SIZE = 64
+FUSED_FORWARD, FUSED_BACKWARD = Tiles(64, 64, 4, 3, 128), Tiles(64, 64, 4, 3, 168)
 _FLOAT32 = {64: Tiles(32, 32, 4, 2), 128: Tiles(32, 32, 4, 2), 256: Tiles(16, 16, 4, 1)}
 
 

@@ -6,6 +6,8 @@ token, unless CHUNKED), KV head and tile of query rows. Each live slot is read o
 A few queries with a few slots spend most of their time setting up. So a program can take PACK KV
 heads: a tile's rows are all their queries, its columns take the heads in turn, and `slots` counts
 those columns.
+
+Given a `queue`, a program calls its own kernel for one `job` after another, as `overlap` describes.
 """
 
 from typing import Any, NamedTuple
@@ -13,7 +15,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from moda_backends.triton.kernels import ledger, softmax
+from moda_backends.triton.kernels import ledger, overlap, softmax
 from moda_backends.triton.kernels.memory import (
     Rows,
     Slots,
@@ -26,7 +28,7 @@ from moda_backends.triton.kernels.memory import (
 )
 from moda_backends.triton.kernels.softmax import LOG2_E
 
-_SIZES = ["sequences", "tokens", "slots", "chunk", "kv_heads", "group"]
+_SIZES = ["sequences", "tokens", "slots", "chunk", "kv_heads", "group", "jobs", "processors"]
 
 
 class _Chunk(NamedTuple):
@@ -50,6 +52,7 @@ class _Queries(NamedTuple):
 
 @triton.jit
 def _program(
+    program: tl.tensor,
     cu_seqlens: tl.tensor,
     sequences: tl.tensor,
     tokens: tl.tensor,
@@ -58,7 +61,7 @@ def _program(
     row_tiles: tl.tensor,
     PACK: tl.constexpr,
 ) -> tuple[_Chunk, tl.tensor]:
-    job, packs = tl.program_id(0) // row_tiles, kv_heads // PACK
+    job, packs = program // row_tiles, kv_heads // PACK
     chunks = tl.cdiv(tokens, chunk)
     first = job // packs % chunks * chunk
     length = tl.minimum(chunk, tokens - first)
@@ -66,7 +69,7 @@ def _program(
     if cu_seqlens is not None:
         used = tl.minimum(length, tl.load(cu_seqlens + sequences) - first)
     place = _Chunk(job // packs // chunks, job % packs * PACK, first, length, used)
-    return place, tl.program_id(0) % row_tiles
+    return place, program % row_tiles
 
 
 @triton.jit
@@ -165,6 +168,10 @@ def forward(
     kv_heads: tl.tensor,
     group: tl.tensor,
     row_tiles: tl.tensor,
+    job: tl.tensor,
+    queue: tl.tensor,
+    jobs: tl.tensor,
+    processors: tl.tensor,
     scale: tl.tensor,
     DIM: tl.constexpr,
     V_DIM: tl.constexpr,
@@ -173,10 +180,26 @@ def forward(
     KEYS: tl.constexpr,
     CHUNKED: tl.constexpr,
     PACK: tl.constexpr,
+    ON_A_GPU: tl.constexpr,
 ) -> None:
     """Given a `sequence_lse`, `out` holds the sequence part's result and is updated in place."""
+    if queue is not None:
+        if overlap.may_work(queue, processors, ON_A_GPU):
+            current = overlap.next_job(queue)
+            while current < jobs:
+                upcoming = overlap.next_job(queue)
+                forward(
+                    out, lse, sequence_lse, q, depth_k, depth_v, bias, cu_seqlens, sequences,
+                    tokens, slots, chunk, kv_heads, group, row_tiles, current, None, None, None,
+                    scale, DIM, V_DIM, PRECISION, ROWS, KEYS, CHUNKED, PACK, ON_A_GPU,
+                )  # fmt: skip
+                current = upcoming
+        return
     chunk = chunk if CHUNKED else 1
-    place, row_tile = _program(cu_seqlens, sequences, tokens, chunk, kv_heads, row_tiles, PACK)
+    program = tl.program_id(0) if job is None else job
+    place, row_tile = _program(
+        program, cu_seqlens, sequences, tokens, chunk, kv_heads, row_tiles, PACK
+    )
     rows = _queries(place, row_tile, tokens, kv_heads, group, ROWS, CHUNKED, PACK)
     queries = _load_rows(q, place, rows, DIM)
     if sequence_lse is None:
@@ -271,6 +294,10 @@ def backward(
     kv_heads: tl.tensor,
     group: tl.tensor,
     row_tiles: tl.tensor,
+    job: tl.tensor,
+    queue: tl.tensor,
+    jobs: tl.tensor,
+    processors: tl.tensor,
     scale: tl.tensor,
     DIM: tl.constexpr,
     V_DIM: tl.constexpr,
@@ -280,13 +307,31 @@ def backward(
     CHUNKED: tl.constexpr,
     PACK: tl.constexpr,
     ADD_TO_DQ: tl.constexpr,
+    ON_A_GPU: tl.constexpr,
 ) -> None:
     """Writes the slots' gradients plus any addends, unless they are None, and adds to dq.
 
     Given a ledger's `vectors` and `coefficients`, the first `waiting` slots' gradients go there.
     """
+    if queue is not None:
+        if overlap.may_work(queue, processors, ON_A_GPU):
+            current = overlap.next_job(queue)
+            while current < jobs:
+                upcoming = overlap.next_job(queue)
+                backward(
+                    out, lse, dout, dlse, dq, ddepth_k, ddepth_v, k_addend, v_addend, dbias_rows,
+                    vectors, coefficients, first_row, waiting, q, depth_k, depth_v, bias,
+                    cu_seqlens, sequences, tokens, slots, chunk, kv_heads, group, row_tiles,
+                    current, None, None, None, scale, DIM, V_DIM, PRECISION, ROWS, KEYS, CHUNKED,
+                    PACK, ADD_TO_DQ, ON_A_GPU,
+                )  # fmt: skip
+                current = upcoming
+        return
     chunk = chunk if CHUNKED else 1
-    place, row_tile = _program(cu_seqlens, sequences, tokens, chunk, kv_heads, row_tiles, PACK)
+    program = tl.program_id(0) if job is None else job
+    place, row_tile = _program(
+        program, cu_seqlens, sequences, tokens, chunk, kv_heads, row_tiles, PACK
+    )
     rows = _queries(place, row_tile, tokens, kv_heads, group, ROWS, CHUNKED, PACK)
     up = _upstream(q, out, lse, dout, dlse, place, rows, DIM, V_DIM)
     if ADD_TO_DQ:

@@ -93,11 +93,21 @@ def _silu(half: tl.tensor, BY_TANH: tl.constexpr) -> tuple[tl.tensor, tl.tensor]
         value = half * tanh + half
         return value, tanh + ((value + 1.0) - value * tanh)
     else:
-        # Twice the sigmoid. Triton has a bare rsqrt instruction, but no bare reciprocal.
-        root = tl.rsqrt(0.5 + tl.exp2(half * (-2.0 * LOG2_E) - 1.0))
-        doubled = root * root
-        value = half * doubled
-        return value, doubled + value * (2.0 - doubled)
+        odds = tl.exp2(tl.abs(half) * (-2.0 * LOG2_E))
+        root = tl.rsqrt(0.5 + 0.5 * odds)  # Triton has no bare reciprocal instruction.
+        larger = root * root  # twice the sigmoid of |x|
+        smaller = larger * odds
+        doubled = tl.where(half < 0.0, smaller, larger)
+        return half * doubled, doubled + half * larger * smaller
+
+
+@triton.jit
+def _factors(factor: tl.tensor, like: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The parts of `factor` to apply before and after a sum. float16 has little range to spare."""
+    if like.dtype == tl.float16:
+        return tl.sqrt(factor), tl.sqrt(factor)
+    else:
+        return 1.0, factor
 
 
 @triton.jit(do_not_specialize=_SIZES)
@@ -143,6 +153,7 @@ def by_queries(
     v_rows = row_pointers(v, 0, tile.k_zero + key_steps, tile.head)
     walk = mask.walk_over_keys(rule, query, live, KEYS)
     clear_low, clear_high = mask.keys_seen_by_all(rule, tile.first, tile.first + ROWS - 1)
+    before, after = _factors(factor, queries)
     WIDTH: tl.constexpr = V_DIM if dout is None else DIM
     acc = tl.zeros([ROWS, padded(WIDTH)], tl.float32)
     for step in range(walk.steps):
@@ -159,9 +170,9 @@ def by_queries(
         else:
             dweights = tl.dot(dresults, tl.trans(values), input_precision=PRECISION)
             weights, summed = dweights * _silu(half, BY_TANH)[1], keys
-        acc = tl.dot(weights.to(keys.dtype), summed, acc, input_precision=PRECISION)
+        acc = tl.dot((weights * before).to(keys.dtype), summed, acc, input_precision=PRECISION)
 
-    acc *= factor if dout is None else 0.5 * scale * factor
+    acc *= after if dout is None else 0.5 * scale * after
     store_tile(result, row_pointers(result, 0, row, tile.head), query < tile.owned_end, acc, WIDTH)
 
 
@@ -207,6 +218,7 @@ def by_keys(
     dout_rows = row_pointers(dout, 0, tile.q_zero + steps, tile.head)
     last_key = tl.minimum(tile.first + KEYS, tile.length) - 1
     walk = mask.walk_over_queries(rule, tile.first, last_key, tile.first_query, ROWS)
+    before, after = _factors(factor, keys)
     dkeys = tl.zeros([KEYS, padded(DIM)], tl.float32)
     dvalues = tl.zeros([KEYS, padded(V_DIM)], tl.float32)
     for step in range(walk.steps):
@@ -221,10 +233,10 @@ def by_keys(
             half = tl.where(seen, half, HIDDEN)
         dweights = tl.dot(values, tl.trans(dresults), input_precision=PRECISION)
         weights, slopes = _silu(half, BY_TANH)
-        dlogits = dweights * slopes
+        weights, dlogits = weights * before, dweights * slopes * before
         dvalues = tl.dot(weights.to(keys.dtype), dresults, dvalues, input_precision=PRECISION)
         dkeys = tl.dot(dlogits.to(keys.dtype), queries, dkeys, input_precision=PRECISION)
 
     owned = key < tile.owned_end
-    store_tile(dk, row_pointers(dk, 0, row, tile.head), owned, dkeys * (0.5 * scale * factor), DIM)
-    store_tile(dv, row_pointers(dv, 0, row, tile.head), owned, dvalues * factor, V_DIM)
+    store_tile(dk, row_pointers(dk, 0, row, tile.head), owned, dkeys * (0.5 * scale * after), DIM)
+    store_tile(dv, row_pointers(dv, 0, row, tile.head), owned, dvalues * after, V_DIM)

@@ -7,7 +7,7 @@ The backward is two kernels and no atomics, so it is deterministic and needs no 
 import triton
 import triton.language as tl
 
-from moda_backends.triton.kernels import softmax
+from moda_backends.triton.kernels import fused_depth, softmax
 from moda_backends.triton.kernels.bounds import (
     Limits,
     hide,
@@ -18,6 +18,7 @@ from moda_backends.triton.kernels.bounds import (
 )
 from moda_backends.triton.kernels.memory import (
     Rows,
+    Slots,
     load_tile,
     lse_index,
     offset,
@@ -58,13 +59,16 @@ def _terms_index(
     return (run * HEADS + head % HEADS) * 2
 
 
-@triton.jit(do_not_specialize=_SIZES)
+@triton.jit(do_not_specialize=[*_SIZES, "slots"])
 def forward(
     q: Rows,
     k: Rows,
     v: Rows,
     out: Rows,
     lse: tl.tensor,
+    depth_k: Slots,
+    depth_v: Slots,
+    slots: tl.tensor,
     batches: tl.tensor,
     parts: tl.tensor,
     limits: Limits,
@@ -109,6 +113,12 @@ def forward(
         logits = tl.dot(queries, tl.trans(keys), input_precision=PRECISION)
         logits = hide(logits, span, first, key, steps[:, None], key_steps[None, :], TOKENS, KEYS)
         peak, total, acc = softmax.step(peak, total, acc, logits, scale * LOG2_E, values, PRECISION)
+    if depth_k is not None:
+        own = fused_depth.Tile(span.batch, kv_head, first, span.q_end - first, 0, slots, steps)
+        peak, total, acc = fused_depth.forward(
+            peak, total, acc, queries, depth_k, depth_v, own, scale,
+            DIM, V_DIM, PRECISION, TOKENS, KEYS,
+        )  # fmt: skip
 
     result, row_lse = softmax.finish(peak, total, acc)
     batch = job % parts * batches + span.batch
@@ -147,7 +157,7 @@ def combine(
     tl.store(lse + lse_index(batch, token, head, tokens, heads), row_lse)
 
 
-@triton.jit(do_not_specialize=_SIZES)
+@triton.jit(do_not_specialize=[*_SIZES, "slots"])
 def backward_queries(
     q: Rows,
     k: Rows,
@@ -158,6 +168,11 @@ def backward_queries(
     dlse: tl.tensor,
     dq: Rows,
     terms: tl.tensor,
+    depth_k: Slots,
+    depth_v: Slots,
+    slots: tl.tensor,
+    ddepth_k: Slots,
+    ddepth_v: Slots,
     limits: Limits,
     sequences: tl.tensor,
     q_total: tl.tensor,
@@ -212,6 +227,13 @@ def backward_queries(
             logits * (scale * LOG2_E), row_lse[:, None], dweights, delta[:, None]
         )
         acc = tl.dot(dlogits.to(keys.dtype), keys, acc, input_precision=PRECISION)
+    if depth_k is not None:
+        used = span.q_end - first
+        own = fused_depth.Tile(batch, kv_head, first, used, own_end - first, slots, steps)
+        acc = fused_depth.backward(
+            acc, ddepth_k, ddepth_v, queries, dresults, row_lse, delta, depth_k, depth_v, own,
+            scale, DIM, V_DIM, PRECISION, TOKENS, KEYS,
+        )  # fmt: skip
 
     owned = is_head & (token < own_end)
     store_tile(dq, row_pointers(dq, batch, token, head), owned, acc * scale, DIM)

@@ -1,0 +1,40 @@
+"""Launches the sequence kernels with the depth part inside them."""
+
+from torch import Tensor
+
+from moda_backends.gpu import describe
+from moda_backends.ops import DepthGrads, Upstream
+from moda_backends.protocol import MoDACall
+from moda_backends.triton import overlap, sequence
+from moda_backends.triton.replay import replayed
+from moda_backends.triton.tiles import FUSED_BACKWARD, FUSED_FORWARD, FUSED_HEAD_SIZE
+
+
+def suits(call: MoDACall) -> bool:
+    """A tile must hold whole groups of heads. A few queries do better to split their keys."""
+    (batch, tokens, heads, dim), (_, keys, kv_heads, v_dim) = call.q.shape, call.v.shape
+    group, rows = heads // kv_heads, FUSED_FORWARD.rows
+    # A tile mixes its tokens' slots, so those of padding would have to be finite.
+    plain = call.depth_bias is None and call.kv_start is None and call.kv_end is None
+    return (
+        (plain and call.depth_chunk == 1 and call.current_depth > 0 and batch > 0)
+        and (rows % group == 0 and tokens * group >= rows and 0 < keys <= 2 * tokens)
+        and (dim <= FUSED_HEAD_SIZE and v_dim <= FUSED_HEAD_SIZE and call.q.itemsize == 2)
+        and describe(call.q.device).capability == 90
+    )
+
+
+def suits_backward(call: MoDACall, grads: DepthGrads) -> bool:
+    return grads.addends[0] is None and suits(call) and not overlap.pays(call)
+
+
+@replayed
+def forward(call: MoDACall) -> tuple[Tensor, Tensor]:
+    return sequence.forward(call, FUSED_FORWARD, True)
+
+
+@replayed
+def backward(
+    call: MoDACall, upstream: Upstream, keys: Tensor | None, values: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    return sequence.backward(call, upstream, FUSED_BACKWARD, DepthGrads(keys, values, None))

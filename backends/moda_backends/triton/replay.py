@@ -1,0 +1,188 @@
+"""Repeats a launcher's allocations and launches, without the Python that worked them out.
+
+Choosing tiles, describing tensors and finding the compiled kernel cost the host several times as
+much as the launch itself, and depend only on shapes, strides, dtypes, alignment and options.
+"""
+
+import contextvars
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_MOST_KEYS = 1024
+_ALIGNMENT = 16  # what Triton compiles anew for
+_ALLOCATORS = (Tensor.new_empty, torch.empty_like)
+_SEEN_ONCE, _UNREPEATABLE = object(), object()
+_caches: list[dict[Any, Any]] = []
+
+
+class _Launch(NamedTuple):
+    run: Callable[..., None]
+    args: list[Any]  # with tuples as lists, and tensors left out
+    gaps: list[tuple[int, int | None, int]]  # (argument, place within it, tensor)
+
+
+class _Recording(TorchFunctionMode):
+    """Tensors are known by their number: first the inputs, then the allocations."""
+
+    def __init__(self, inputs: list[Tensor]) -> None:
+        self.tensors, self.complete = inputs, True
+        self.allocations: list[tuple[torch.Size, tuple[int, ...], torch.dtype]] = []
+        self.launches: list[_Launch] = []
+        self.results: int | list[int | None] | None = None
+
+    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func in _ALLOCATORS:
+            self.tensors.append(result)
+            self.allocations.append((result.shape, result.stride(), result.dtype))
+        elif func is not Tensor.contiguous or result is not args[0]:
+            # Anything but a question about metadata is work that a replay would leave out.
+            is_metadata = func.__name__ in ("__get__", "stride", "numel", "data_ptr", "__len__")
+            self.complete &= is_metadata and not isinstance(result, Tensor)
+        return result
+
+    def number(self, tensor: Tensor) -> int:
+        numbers = [index for index, known in enumerate(self.tensors) if known is tensor]
+        self.complete &= bool(numbers)
+        return numbers[0] if numbers else 0
+
+    def add(self, run: Callable[..., None], args: tuple[Any, ...]) -> None:
+        launch = _Launch(run, [list(x) if isinstance(x, tuple) else x for x in args], [])
+        for index, arg in enumerate(launch.args):
+            if isinstance(arg, Tensor):
+                launch.gaps.append((index, None, self.number(arg)))
+                launch.args[index] = None
+            for place, field in enumerate(arg) if isinstance(arg, list) else ():
+                if isinstance(field, Tensor):
+                    launch.gaps.append((index, place, self.number(field)))
+                    arg[place] = None
+            if isinstance(arg, list):
+                launch.args[index] = tuple(arg)
+        self.launches.append(launch)
+
+    def finish(self, results: Any) -> None:
+        if isinstance(results, Tensor):
+            self.results = self.number(results)
+        elif results is not None:
+            self.results = [None if x is None else self.number(x) for x in results]
+        self.tensors = []
+
+    def replay(self, tensors: list[Tensor], pointers: list[int], device: torch.device) -> Any:
+        for shape, strides, dtype in self.allocations:
+            tensors.append(torch.empty_strided(shape, strides, dtype=dtype, device=device))
+            pointers.append(tensors[-1].data_ptr())
+        stream = torch._C._cuda_getCurrentRawStream(device.index)
+        for run, template, gaps in self.launches:
+            args = template.copy()
+            for index, place, number in gaps:
+                if place is None:
+                    args[index] = pointers[number]
+                else:
+                    args[index] = (
+                        *args[index][:place],
+                        pointers[number],
+                        *args[index][place + 1 :],
+                    )
+            run(*args, stream=stream)
+        if isinstance(self.results, list):
+            return tuple(None if number is None else tensors[number] for number in self.results)
+        return None if self.results is None else tensors[self.results]
+
+
+_recording = contextvars.ContextVar[_Recording | None]("recording", default=None)
+
+
+def start(kernel: Any, programs: int, *args: Any, **constants: Any) -> None:
+    """Every launch goes through here, so that a recording misses none.
+
+    Grids are one-dimensional, since CUDA limits the other two axes to 65,535.
+    """
+    if not programs:
+        return
+    # Triton 3.10 turns fusion off by default.
+    compiled = kernel[(programs,)](*args, enable_fp_fusion=True, **constants)
+    if (recording := _recording.get()) is None:
+        return
+    if compiled is None:  # interpreted
+        recording.complete = False
+    else:
+        named = (constants[name] for name in kernel.arg_names[len(args) :])
+        recording.add(compiled[(programs, 1, 1)], (*args, *named))
+
+
+def _record(function: Callable[..., Any], args: tuple[Any, ...]) -> tuple[Any, Any]:
+    """Each argument gets a tensor object of its own, in case two are the same only this time."""
+    inputs: list[Tensor] = []
+
+    def distinct(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            inputs.append(value := value.detach())
+        return value
+
+    copies = [x._make(map(distinct, x)) if hasattr(x, "_make") else distinct(x) for x in args]
+    recording = _Recording(inputs)
+    token = _recording.set(recording)
+    try:
+        with recording:
+            results = function(*copies)
+    finally:
+        _recording.reset(token)
+    recording.finish(results)
+    return results, recording if recording.complete else _UNREPEATABLE
+
+
+def replayed(function: Function) -> Function:
+    """For a launcher with no effect but its kernels'. One that calls PyTorch for more than
+    `new_empty` and `empty_like` simply runs each time.
+
+    Its arguments are positional: tensors on one device, hashable values, or NamedTuples of those.
+    It returns None, a tensor or a tuple of them.
+    """
+    cache: dict[Any, Any] = {}
+    _caches.append(cache)
+
+    @functools.wraps(function)
+    def run(*args: Any) -> Any:
+        facts: list[Any] = []
+        tensors, pointers = [], []
+        for arg in args:
+            for x in arg if isinstance(arg, tuple) else (arg,):
+                if isinstance(x, Tensor):
+                    tensors.append(x)
+                    pointers.append(pointer := x.data_ptr())
+                    facts += (x.shape, x.stride(), x.dtype, pointer % _ALIGNMENT)
+                else:
+                    facts.append(x)
+        device = tensors[0].device
+        if not is_replayable(device) or _recording.get() is not None:
+            return function(*args)
+        key = (device, torch.backends.cuda.matmul.fp32_precision, *facts)
+        known = cache.get(key)
+        if isinstance(known, _Recording):
+            return known.replay(tensors, pointers, device)
+        if known is _SEEN_ONCE:  # Shapes that never return, as in decoding, are not recorded.
+            results, cache[key] = _record(function, args)
+            return results
+        if len(cache) >= _MOST_KEYS:
+            cache.clear()
+        cache.setdefault(key, _SEEN_ONCE)
+        return function(*args)
+
+    return run  # type: ignore[return-value]
+
+
+def is_replayable(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def forget() -> None:
+    """For tests and benchmarks that change how tiles are chosen."""
+    for cache in _caches:
+        cache.clear()
