@@ -27,6 +27,7 @@ SHAPES = {
     "vit": Shape(256, 197, 1, 4, 64, 12, causal=False),
 }
 SEVEN_SHAPES = tuple(SHAPES)[:7]
+DEPTH_HEAVY_SHAPES = ("paper-4k", "paper-g2", "paper-l256", "llm-d128")
 
 
 class Inputs(NamedTuple):

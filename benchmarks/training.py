@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from benchmarks import contenders
-from benchmarks.shapes import SEVEN_SHAPES, SHAPES, Shape, random_inputs
-from benchmarks.timing import median_ms, progress
+from benchmarks.shapes import DEPTH_HEAVY_SHAPES, SEVEN_SHAPES, SHAPES, Shape, random_inputs
+from benchmarks.timing import graphed, median_ms, progress
 from moda_dispatch import compat, explain, moda_attention
 
 
@@ -20,17 +20,22 @@ def _one_shape(shape: Shape) -> dict[str, Any]:
     }
     if "flash" in field:
         field["auto without flash-attn"] = contenders.without_flash(field["auto"])
+        field["plain split"] = contenders.plain_split(inputs, dout, causal)
     if module := contenders.peer("legacy_moda"):
         field["legacy"] = contenders.legacy(module, inputs, dout, causal)
     field["compat"] = contenders.legacy(compat, inputs, dout, causal)
     contenders.check(field, inputs, dout, causal=causal)
-    return {
+    report = {
         "auto chose": explain(moda_attention, *inputs, causal=causal).chosen,
         "forward ms": median_ms({name: each.forward for name, each in field.items()}, rounds=3),
         "forward+backward ms": median_ms(
             {name: each.train for name, each in field.items()}, rounds=5
         ),
     }
+    if shape.tokens <= 4096:  # where the host may be the limit
+        graphs = {name: graphed(each.train) for name, each in field.items()}
+        report["forward+backward in a CUDA graph, ms"] = median_ms(graphs, rounds=3)
+    return report
 
 
 def run(shapes: Sequence[str]) -> dict[str, Any]:
@@ -45,6 +50,10 @@ def run(shapes: Sequence[str]) -> dict[str, Any]:
             for name in times[0]
             if all(name in row for row in times)
         }
+    times = [report[name]["forward+backward ms"] for name in DEPTH_HEAVY_SHAPES if name in shapes]
+    if len(times) == len(DEPTH_HEAVY_SHAPES) and all("plain split" in row for row in times):
+        gains = (row["plain split"] / row["auto"] for row in times)
+        report["auto over the plain split, depth-heavy shapes"] = statistics.geometric_mean(gains)
     return report
 
 

@@ -116,7 +116,8 @@ def test_overlapping_is_deterministic(overlapping, deterministic, monkeypatch):
     args = replace(SMALL, tq=2048, slots=40).arguments()
     first = run("triton", args)
     for share in (1 / 100, 1 / 3, 1.0) * 6:
-        monkeypatch.setattr(overlap, "SHARE", share)
+        for name in ("FORWARD_SHARE", "BACKWARD_SHARE"):
+            monkeypatch.setattr(overlap, name, share)
         assert all(map(torch.equal, run("triton", args).values(), first.values()))
 
 

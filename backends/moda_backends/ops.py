@@ -84,16 +84,20 @@ def _empty_depth_grads(call: MoDACall, want_slots: bool) -> DepthGrads:
     return DepthGrads(keys, values, bias)
 
 
+def _is_current(device: torch.device) -> bool:
+    return device.type != "cuda" or device.index == torch._C._cuda_getDevice()
+
+
 def on_device(device: torch.device) -> contextlib.AbstractContextManager[Any]:
     """Kernels launch on the current GPU, which need not be the inputs'."""
-    if device.type == "cuda" and device.index != torch.cuda.current_device():
-        return torch.cuda.device(device)
-    return contextlib.nullcontext()
+    return contextlib.nullcontext() if _is_current(device) else torch.cuda.device(device)
 
 
 def guarded(run: Callable[..., Any]) -> Callable[..., Any]:
     def on_its_device(call: Any, *args: Any) -> Any:
         device = call.q.device
+        if _is_current(device) and autocast.dtype(device) is None:
+            return run(call, *args)
         with on_device(device), autocast.off(device):
             return run(call, *args)
 
@@ -119,7 +123,13 @@ def is_eager(args: tuple[Any, ...]) -> bool:
     if torch._C._len_torch_dispatch_stack() or not _PLAIN_TYPES.issuperset(map(type, args)):
         return False
     # A lazily negated view's memory has the wrong sign until the dispatcher resolves it.
-    return not any(x.is_neg() for x in args if type(x) is Tensor)
+    return not any([x.is_neg() for x in args if type(x) is Tensor])  # noqa: C419
+
+
+def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without its preparations for `torch.func`, which `is_eager` rules out."""
+    apply: Callable[..., Any] = super(torch.autograd.Function, function).apply  # type: ignore[misc]
+    return apply
 
 
 def _gradients(backward: Backward, args: tuple[Any, ...]) -> list[Tensor]:
@@ -160,7 +170,8 @@ def define(
     def differentiate(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Any, ...]:
         out, lse, *tensors = ctx.saved_tensors
         call = MoDACall(*tensors, *ctx.options)
-        growing.verify(ctx.versions, call, out, lse, forward_op)
+        if ctx.versions:
+            growing.verify(ctx.versions, call, out, lse, forward_op)
         dout = torch.zeros_like(out) if dout is None else dout
         args = (out, lse, dout, dlse, any(ctx.needs_input_grad[3:5]), *call)
         # Under create_graph, the operator is what refuses a second derivative.
@@ -185,10 +196,11 @@ def define(
 
         @staticmethod
         def forward(ctx: Any, *fields: Any) -> tuple[Tensor, Tensor]:
-            results = run_forward(*fields)
-            call, versions = growing.unwatch(MoDACall(*fields))
+            results = passes.forward(call := MoDACall._make(fields))
+            call, versions = growing.unwatch(call)
             _save(ctx, call, results)
             ctx.versions = versions
             return results
 
-    return lambda call: MoDA.apply(*call) if is_eager(call) else forward_op(*call)
+    apply = bare_apply(MoDA)
+    return lambda call: apply(*call) if is_eager(call) else forward_op(*call)

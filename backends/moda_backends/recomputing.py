@@ -93,8 +93,10 @@ def backend(
             save(ctx, fields, None)
             return tuple(run_forward(*fields))
 
+    apply = ops.bare_apply(Eager)
+
     def run(call: Any) -> Any:
-        outputs = Eager.apply(*call) if ops.is_eager(call) else forward_op(*call)
+        outputs = apply(*call) if ops.is_eager(call) else forward_op(*call)
         return outputs[0] if results == 1 else tuple(outputs)
 
     return Backend(name, run, objections)

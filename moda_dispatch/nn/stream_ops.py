@@ -52,13 +52,15 @@ def _differentiable(operator: Any, run: Function, save: Function, backward: Func
         def backward(ctx: Any, *grads: Any) -> Any:
             return backward(ctx, *grads)
 
+    tracked = ops.bare_apply(Stream)
+
     def apply(*args: Any) -> Any:
         args = (*args, torch.is_grad_enabled(), args[0].requires_grad)
         if not ops.is_eager(args):
             return operator(*args)
         # The Function is also what refuses forward-mode differentiation.
         watched = torch.is_grad_enabled() or forward_ad._current_level >= 0
-        return Stream.apply(*args) if watched else run(*args)
+        return tracked(*args) if watched else run(*args)
 
     return apply
 

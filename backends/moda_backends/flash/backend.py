@@ -27,11 +27,9 @@ def _objections(call: MoDACall) -> Iterator[str]:
     yield from vendor.objections(call)
 
 
-BACKEND = split.backend(
-    "flash",
-    split.Engine(
-        lambda call: _engine(call).forward(call),
-        lambda call, upstream: _engine(call).backward(call, upstream),
-        _objections,
-    ),
+ENGINE = split.Engine(
+    lambda call: _engine(call).forward(call),
+    lambda call, upstream: _engine(call).backward(call, upstream),
+    _objections,
 )
+BACKEND = split.backend("flash", ENGINE)

@@ -90,7 +90,7 @@ def launch_forward(
     tiles: Tiles | None,
     queue: Queue | None,
 ) -> None:
-    pack = _pack(call, queue is not None)
+    pack = _pack(call, queue is not None and call.group <= 4)  # Wider ones are faster alone.
     _launch("forward", call, tiles, queue, pack, rows(out), lse, sequence_lse)
 
 

@@ -26,7 +26,7 @@ Result = TypeVar("Result")
 LEAST_BYTES = 2**29  # of slots. Below it, the host's extra work costs more than the GPU saves.
 LEAST_TIMES_Q = 8  # Merging the two parts moves q's bytes three times.
 LEAST_KEYS = 1024  # to give the depth part something to hide under
-SHARE = 1 / 3
+FORWARD_SHARE, BACKWARD_SHARE = 1 / 3, 1 / 4  # of the processors
 
 
 def pays(call: MoDACall) -> bool:
@@ -45,11 +45,14 @@ def _side_stream(main: torch.cuda.Stream) -> torch.cuda.Stream:
 
 
 def _together(
-    call: MoDACall, depth_part: Callable[[depth.Queue], None], sequence_part: Callable[[], Result]
+    call: MoDACall,
+    share: float,
+    depth_part: Callable[[depth.Queue], None],
+    sequence_part: Callable[[], Result],
 ) -> Result:
     """Every tensor belongs to the current stream, which waits for the other before any is freed."""
     jobs = call.q.new_zeros(kernels.QUEUE_SIZE, dtype=torch.int32)
-    few = depth.Queue(jobs, round(describe(jobs.device).processors * SHARE))
+    few = depth.Queue(jobs, round(describe(jobs.device).processors * share))
     if not jobs.is_cuda:  # The interpreter has no streams.
         depth_part(few)
         return sequence_part()
@@ -83,7 +86,7 @@ def forward(
 ) -> tuple[Tensor, Tensor]:
     part = empty_results(call)
     depth_part = functools.partial(depth.launch_forward, call, *part, None, None)
-    out, lse = _together(call, depth_part, sequence_part)
+    out, lse = _together(call, FORWARD_SHARE, depth_part, sequence_part)
     return out, _merge(out, lse, *part)
 
 
@@ -95,6 +98,6 @@ def backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     targets = depth.targets_for(call, upstream, grads, None)
     depth_part = functools.partial(depth.launch_backward, call, upstream, targets, None)
-    dq, dk, dv = _together(call, depth_part, sequence_part)
+    dq, dk, dv = _together(call, BACKWARD_SHARE, depth_part, sequence_part)
     depth.sum_bias(grads, targets)
     return dq.add_(targets.dq), dk, dv

@@ -19,13 +19,15 @@ _MOST_KEYS = 1024
 _ALIGNMENT = 16  # what Triton compiles anew for
 _ALLOCATORS = (Tensor.new_empty, torch.empty_like)
 _SEEN_ONCE, _UNREPEATABLE = object(), object()
+_SCALARS = frozenset({type(None), bool, int, float})  # quicker to tell than a tensor
 _caches: list[dict[Any, Any]] = []
 
 
 class _Launch(NamedTuple):
     run: Callable[..., None]
-    args: list[Any]  # with tuples as lists, and tensors left out
-    gaps: list[tuple[int, int | None, int]]  # (argument, place within it, tensor)
+    args: list[Any]  # with None for each tensor
+    pointers: list[tuple[int, int]]  # (argument, tensor)
+    in_tuples: list[tuple[int, int, int]]  # (argument, place within it, tensor)
 
 
 class _Recording(TorchFunctionMode):
@@ -54,17 +56,15 @@ class _Recording(TorchFunctionMode):
         return numbers[0] if numbers else 0
 
     def add(self, run: Callable[..., None], args: tuple[Any, ...]) -> None:
-        launch = _Launch(run, [list(x) if isinstance(x, tuple) else x for x in args], [])
-        for index, arg in enumerate(launch.args):
+        launch = _Launch(run, list(args), [], [])
+        for index, arg in enumerate(args):
             if isinstance(arg, Tensor):
-                launch.gaps.append((index, None, self.number(arg)))
                 launch.args[index] = None
-            for place, field in enumerate(arg) if isinstance(arg, list) else ():
-                if isinstance(field, Tensor):
-                    launch.gaps.append((index, place, self.number(field)))
-                    arg[place] = None
-            if isinstance(arg, list):
-                launch.args[index] = tuple(arg)
+                launch.pointers.append((index, self.number(arg)))
+            elif isinstance(arg, tuple):
+                launch.args[index] = tuple(None if isinstance(x, Tensor) else x for x in arg)
+                places = (place for place, x in enumerate(arg) if isinstance(x, Tensor))
+                launch.in_tuples.extend((index, place, self.number(arg[place])) for place in places)
         self.launches.append(launch)
 
     def finish(self, results: Any) -> None:
@@ -79,20 +79,17 @@ class _Recording(TorchFunctionMode):
             tensors.append(torch.empty_strided(shape, strides, dtype=dtype, device=device))
             pointers.append(tensors[-1].data_ptr())
         stream = torch._C._cuda_getCurrentRawStream(device.index)
-        for run, template, gaps in self.launches:
+        for run, template, whole, in_tuples in self.launches:
             args = template.copy()
-            for index, place, number in gaps:
-                if place is None:
-                    args[index] = pointers[number]
-                else:
-                    args[index] = (
-                        *args[index][:place],
-                        pointers[number],
-                        *args[index][place + 1 :],
-                    )
+            for index, number in whole:
+                args[index] = pointers[number]
+            for index, place, number in in_tuples:
+                fields = [*args[index]]
+                fields[place] = pointers[number]
+                args[index] = tuple(fields)
             run(*args, stream=stream)
         if isinstance(self.results, list):
-            return tuple(None if number is None else tensors[number] for number in self.results)
+            return tuple([None if number is None else tensors[number] for number in self.results])
         return None if self.results is None else tensors[self.results]
 
 
@@ -154,16 +151,18 @@ def replayed(function: Function) -> Function:
         tensors, pointers = [], []
         for arg in args:
             for x in arg if isinstance(arg, tuple) else (arg,):
-                if isinstance(x, Tensor):
+                if type(x) in _SCALARS or not isinstance(x, Tensor):
+                    facts.append(x)
+                else:
                     tensors.append(x)
                     pointers.append(pointer := x.data_ptr())
                     facts += (x.shape, x.stride(), x.dtype, pointer % _ALIGNMENT)
-                else:
-                    facts.append(x)
         device = tensors[0].device
         if not is_replayable(device) or _recording.get() is not None:
             return function(*args)
-        key = (device, torch.backends.cuda.matmul.fp32_precision, *facts)
+        if tensors[0].dtype is torch.float32:
+            facts.append(torch.backends.cuda.matmul.fp32_precision)
+        key = (device, *facts)
         known = cache.get(key)
         if isinstance(known, _Recording):
             return known.replay(tensors, pointers, device)

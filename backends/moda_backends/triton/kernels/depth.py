@@ -8,6 +8,7 @@ heads: a tile's rows are all their queries, its columns take the heads in turn, 
 those columns.
 
 Given a `queue`, a program calls its own kernel for one `job` after another, as `overlap` describes.
+The call is in a loop of one turn, which keeps the compiler from hoisting its work into registers.
 """
 
 from typing import Any, NamedTuple
@@ -187,12 +188,13 @@ def forward(
         if overlap.may_work(queue, processors, ON_A_GPU):
             current = overlap.next_job(queue)
             while current < jobs:
-                upcoming = overlap.next_job(queue)
-                forward(
-                    out, lse, sequence_lse, q, depth_k, depth_v, bias, cu_seqlens, sequences,
-                    tokens, slots, chunk, kv_heads, group, row_tiles, current, None, None, None,
-                    scale, DIM, V_DIM, PRECISION, ROWS, KEYS, CHUNKED, PACK, ON_A_GPU,
-                )  # fmt: skip
+                upcoming, stop = overlap.next_job(queue), tl.minimum(current + 1, jobs)
+                for each in tl.range(current, stop, num_stages=1, disable_licm=True):
+                    forward(
+                        out, lse, sequence_lse, q, depth_k, depth_v, bias, cu_seqlens, sequences,
+                        tokens, slots, chunk, kv_heads, group, row_tiles, each, None, None, None,
+                        scale, DIM, V_DIM, PRECISION, ROWS, KEYS, CHUNKED, PACK, ON_A_GPU,
+                    )  # fmt: skip
                 current = upcoming
         return
     chunk = chunk if CHUNKED else 1
@@ -317,14 +319,15 @@ def backward(
         if overlap.may_work(queue, processors, ON_A_GPU):
             current = overlap.next_job(queue)
             while current < jobs:
-                upcoming = overlap.next_job(queue)
-                backward(
-                    out, lse, dout, dlse, dq, ddepth_k, ddepth_v, k_addend, v_addend, dbias_rows,
-                    vectors, coefficients, first_row, waiting, q, depth_k, depth_v, bias,
-                    cu_seqlens, sequences, tokens, slots, chunk, kv_heads, group, row_tiles,
-                    current, None, None, None, scale, DIM, V_DIM, PRECISION, ROWS, KEYS, CHUNKED,
-                    PACK, ADD_TO_DQ, ON_A_GPU,
-                )  # fmt: skip
+                upcoming, stop = overlap.next_job(queue), tl.minimum(current + 1, jobs)
+                for each in tl.range(current, stop, num_stages=1, disable_licm=True):
+                    backward(
+                        out, lse, dout, dlse, dq, ddepth_k, ddepth_v, k_addend, v_addend,
+                        dbias_rows, vectors, coefficients, first_row, waiting, q, depth_k, depth_v,
+                        bias, cu_seqlens, sequences, tokens, slots, chunk, kv_heads, group,
+                        row_tiles, each, None, None, None, scale, DIM, V_DIM, PRECISION, ROWS, KEYS,
+                        CHUNKED, PACK, ADD_TO_DQ, ON_A_GPU,
+                    )  # fmt: skip
                 current = upcoming
         return
     chunk = chunk if CHUNKED else 1
