@@ -20,14 +20,18 @@ from triton.errors import TritonError
 
 from benchmarks.contenders import require_close
 from benchmarks.costs import validated
+from benchmarks.hstu import LONGEST
+from benchmarks.hstu import random_inputs as hstu_inputs
 from benchmarks.shapes import SHAPES, Shape, random_inputs
 from benchmarks.timing import graphed, median_ms, progress
 from moda_backends.ops import DepthGrads, Upstream, empty_grads
-from moda_backends.triton import depth, sequence
+from moda_backends.protocol import HSTUCall
+from moda_backends.triton import depth, hstu, sequence
 from moda_backends.triton.tiles import Tiles
 
 SEQUENCE_KERNELS = ("forward", "backward_queries", "backward_keys")
-KERNELS = (*SEQUENCE_KERNELS, "decode", "depth_forward", "depth_backward")
+HSTU_KERNELS = tuple(f"hstu_{name}" for name in SEQUENCE_KERNELS)
+KERNELS = (*SEQUENCE_KERNELS, "decode", "depth_forward", "depth_backward", *HSTU_KERNELS)
 BY_HEAD_SIZE = {
     64: SHAPES["paper-4k"]._replace(tokens=8192),
     128: SHAPES["llm-d128"],
@@ -37,6 +41,7 @@ DECODE_KEYS = 32768
 
 
 def candidates(kernel: str, dim: int) -> Iterator[Tiles]:
+    kernel = kernel.removeprefix("hstu_")
     if kernel.startswith("depth"):
         heights = (BY_HEAD_SIZE[dim].group, 16) if kernel == "depth_forward" else (16,)
         for rows, keys, warps, stages in itertools.product(heights, (16, 32), (1, 2), (2, 3, 4)):
@@ -59,8 +64,20 @@ def candidates(kernel: str, dim: int) -> Iterator[Tiles]:
                     yield Tiles(rows, keys, warps, stages, cap)
 
 
+def _hstu_runner(kernel: str, dim: int) -> Callable[[Tiles | None], list[Tensor]]:
+    (q, k, v), dout, offsets = hstu_inputs(dim)
+    call = HSTUCall(q, k, v, offsets, None, dim**-0.5, LONGEST, True, 0, 0, 0, None)
+    if kernel == "hstu_forward":
+        return lambda tiles: list(hstu.forward(call, tiles))
+    if kernel == "hstu_backward_queries":
+        return lambda tiles: [hstu.backward_queries(call, {}, dout, tiles)]
+    return lambda tiles: list(hstu.backward_keys(call, {}, dout, tiles))
+
+
 @functools.lru_cache(maxsize=1)
 def _runner(kernel: str, shape: Shape) -> Callable[[Tiles | None], list[Tensor]]:
+    if kernel in HSTU_KERNELS:
+        return _hstu_runner(kernel, shape.dim)
     if kernel == "decode":
         decode = validated(random_inputs(shape._replace(batch=1, tokens=1), DECODE_KEYS)[0])
         return lambda tiles: list(sequence.forward(decode, tiles))

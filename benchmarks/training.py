@@ -29,7 +29,8 @@ def _one_shape(shape: Shape) -> dict[str, Any]:
         "auto chose": explain(moda_attention, *inputs, causal=causal).chosen,
         "forward ms": median_ms({name: each.forward for name, each in field.items()}, rounds=3),
         "forward+backward ms": median_ms(
-            {name: each.train for name, each in field.items()}, rounds=5
+            {name: each.train for name, each in field.items()},
+            rounds=5 if shape.tokens > 16384 else 11,
         ),
     }
     if shape.tokens <= 4096:  # where the host may be the limit

@@ -17,7 +17,6 @@ from tests.harness import (
     Expected,
     check,
     needs_gpu,
-    run,
     skip_if_it_objects,
     upstream_gradients,
     validated,
@@ -79,6 +78,9 @@ OVERLAPPED = {
     "rows with no key": replace(SMALL, tk=2, dtype=torch.float32, dim=24, v_dim=8),
     "packed": replace(SMALL, cu_q=(0, 0, 2, SMALL.tq - 1)),
 }
+if ON_GPU:  # flash-attn takes only the sequences that end well before any unused row.
+    OVERLAPPED["packed, all used"] = replace(SMALL, cu_q=(0, 70, 300))
+    OVERLAPPED["packed, long"] = replace(SMALL, tq=1200, cu_q=(0, 300, 650, 1190))
 
 
 @engines
@@ -113,12 +115,21 @@ def test_when_overlapping_pays(shape, pays):
 
 @needs_gpu
 def test_overlapping_is_deterministic(overlapping, deterministic, monkeypatch):
-    args = replace(SMALL, tq=2048, slots=40).arguments()
-    first = run("triton", args)
+    """The stream's gradient is added in place, so a job that ran twice would show."""
+    model = Model(first=20, layers=3, shape=(1, 2048, 4, 64), dtype=HALF)
+
+    def gradients():
+        for x in model.inputs.values():
+            x.grad = None
+        model.loss().backward()
+        return [x.grad for x in model.inputs.values()]
+
+    model.check()
+    first = gradients()
     for share in (1 / 100, 1 / 3, 1.0) * 6:
         for name in ("FORWARD_SHARE", "BACKWARD_SHARE"):
             monkeypatch.setattr(overlap, name, share)
-        assert all(map(torch.equal, run("triton", args).values(), first.values()))
+        assert all(map(torch.equal, gradients(), first))
 
 
 @needs_gpu

@@ -85,9 +85,10 @@ def test_tensors_that_were_the_same_need_not_stay_so(kernel):
         (torch.zeros(4, 4, 8)[:, :2], 16),
         (torch.zeros(4, 2, 8, dtype=torch.float16), 16),
         (torch.zeros(65)[1:].view(4, 2, 8), 16),
+        (fresh().to("meta"), 16),
         (fresh(), 32),
     ],
-    ids=["shape", "strides", "dtype", "alignment", "option"],
+    ids=["shape", "strides", "dtype", "alignment", "device", "option"],
 )
 def test_any_change_goes_through_triton(kernel, first, tile):
     launch = launcher(kernel)

@@ -1,7 +1,7 @@
 """Repeats a launcher's allocations and launches, without the Python that worked them out.
 
 Choosing tiles, describing tensors and finding the compiled kernel cost the host several times as
-much as the launch itself, and depend only on shapes, strides, dtypes, alignment and options.
+much as the launch itself, and depend only on shapes, strides, dtypes, devices, alignment and options.
 """
 
 import contextvars
@@ -156,13 +156,13 @@ def replayed(function: Function) -> Function:
                 else:
                     tensors.append(x)
                     pointers.append(pointer := x.data_ptr())
-                    facts += (x.shape, x.stride(), x.dtype, pointer % _ALIGNMENT)
+                    facts += (x.shape, x.stride(), x.dtype, x.device, pointer % _ALIGNMENT)
         device = tensors[0].device
         if not is_replayable(device) or _recording.get() is not None:
             return function(*args)
         if tensors[0].dtype is torch.float32:
             facts.append(torch.backends.cuda.matmul.fp32_precision)
-        key = (device, *facts)
+        key = tuple(facts)
         known = cache.get(key)
         if isinstance(known, _Recording):
             return known.replay(tensors, pointers, device)

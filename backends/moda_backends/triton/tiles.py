@@ -1,6 +1,7 @@
 """Tile sizes, as plain functions of the shapes and the device. Nothing is tuned at run time.
 
-The Hopper figures come from `benchmarks/sweep_tiles.py`. Other devices get cautious ones.
+The Hopper figures were timed on an H100 or H200, most with `benchmarks/sweep_tiles.py`. Other
+devices get cautious ones.
 """
 
 import functools
@@ -158,7 +159,7 @@ def gla_tiles(
 
 
 def heads_to_pack(kv_heads: int, group: int) -> int:
-    """KV heads for one program of a model's depth backward: their queries fit the least tile."""
+    """KV heads for one program of the depth kernels: their queries fit the least tile."""
     return min(kv_heads & -kv_heads, max(1, MIN_TILE // power_of_two(group)))
 
 
