@@ -17,6 +17,7 @@ from moda_dispatch.dispatch import Registry
 # a few queries over many keys, our kernels win. docs/performance.md has the measurements.
 _OVERTAKES = {"flash": 1500, "cudnn": 1500}
 _OVERTAKES_NARROW_HEADS_ON_HOPPER = {"flash": 3000, "cudnn": 12000}
+_OVERTAKES_FUSED_DEPTH = {"flash": 6000, "cudnn": 12000}  # those heads, with slots
 
 
 def _ranking(call: MoDACall) -> tuple[str, ...]:
@@ -25,10 +26,13 @@ def _ranking(call: MoDACall) -> tuple[str, ...]:
     if not q.is_cuda:
         return ()
     sequences = 1 if call.cu_seqlens_q is None else call.cu_seqlens_q.shape[0] - 1
-    narrow = q.shape[3] <= 64 and vendor.is_hopper(q.device)
+    overtakes = _OVERTAKES
+    if q.shape[3] <= 64 and vendor.is_hopper(q.device):
+        has_slots = call.depth_k is not None
+        overtakes = _OVERTAKES_FUSED_DEPTH if has_slots else _OVERTAKES_NARROW_HEADS_ON_HOPPER
     ahead: list[str] = []
     behind: list[str] = []
-    for name, length in (_OVERTAKES_NARROW_HEADS_ON_HOPPER if narrow else _OVERTAKES).items():
+    for name, length in overtakes.items():
         long = q.shape[1] >= length * sequences and call.k.shape[1] >= length * sequences
         # A window is as much work per query as a causal sequence of twice its length.
         wide = call.window is None or 2 * call.window >= length

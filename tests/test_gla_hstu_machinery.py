@@ -141,7 +141,7 @@ def test_the_environment_and_a_backend_of_ones_own(kind, monkeypatch):
     mine = mock.Mock(wraps=registry.backends["torch"].run)
     register_backend(helpers.OPERATOR, Backend("mine", mine, lambda call: ()))
     monkeypatch.setenv("MODA_BACKEND", "flash, Mine")  # flash is another operator's
-    helpers.check("auto", args)
+    helpers.expected(args).check(helpers.run("auto", args))
     assert mine.call_count == 1
 
 

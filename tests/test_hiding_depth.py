@@ -127,8 +127,7 @@ def test_overlapping_is_deterministic(overlapping, deterministic, monkeypatch):
     model.check()
     first = gradients()
     for share in (1 / 100, 1 / 3, 1.0) * 6:
-        for name in ("FORWARD_SHARE", "BACKWARD_SHARE"):
-            monkeypatch.setattr(overlap, name, share)
+        monkeypatch.setattr(overlap, "SHARE", share)
         assert all(map(torch.equal, gradients(), first))
 
 

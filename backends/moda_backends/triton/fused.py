@@ -6,8 +6,14 @@ from moda_backends.gpu import describe
 from moda_backends.ops import DepthGrads, Upstream
 from moda_backends.protocol import MoDACall
 from moda_backends.triton import overlap, sequence
+from moda_backends.triton.launch import typical_keys
 from moda_backends.triton.replay import replayed
-from moda_backends.triton.tiles import FUSED_BACKWARD, FUSED_FORWARD, FUSED_HEAD_SIZE
+from moda_backends.triton.tiles import (
+    FUSED_BACKWARD,
+    FUSED_BACKWARD_KEYS,
+    FUSED_FORWARD,
+    FUSED_HEAD_SIZE,
+)
 
 
 def suits(call: MoDACall) -> bool:
@@ -25,7 +31,8 @@ def suits(call: MoDACall) -> bool:
 
 
 def suits_backward(call: MoDACall, grads: DepthGrads) -> bool:
-    return grads.addends[0] is None and suits(call) and not overlap.pays(call)
+    short = typical_keys(call) <= FUSED_BACKWARD_KEYS
+    return short and grads.addends[0] is None and suits(call) and not overlap.pays(call)
 
 
 @replayed

@@ -38,6 +38,11 @@ def sequence_count(call: MoDACall) -> int:
     return 0 if call.cu_seqlens_q is None else call.cu_seqlens_q.shape[0] - 1
 
 
+def typical_keys(call: MoDACall) -> int:
+    """The length of a causal sequence whose queries have as much to do as this call's."""
+    return min(call.k.shape[1] // max(sequence_count(call), 1), 2 * sum(call.reach))
+
+
 def head_size(call: AnyCall) -> int:
     return max(call.q.shape[-1], call.v.shape[-1])
 

@@ -1,7 +1,7 @@
 """Runs the depth part at the same time as the sequence part.
 
-The depth part is bound by memory, and a third of the processors can nearly saturate that. So it
-takes those, from a second stream, while the engine multiplies on the rest. Whichever ends first
+The depth part is bound by memory, and a processor can move twice its fair share of that. So it
+takes a few, from a second stream, while the engine multiplies on the rest. Whichever ends first
 leaves its processors to the other. The result does not depend on how the work was shared.
 """
 
@@ -17,7 +17,7 @@ from moda_backends.ops import DepthGrads, Upstream, empty_results
 from moda_backends.protocol import MoDACall
 from moda_backends.triton import depth
 from moda_backends.triton.kernels import overlap as kernels
-from moda_backends.triton.launch import rows
+from moda_backends.triton.launch import rows, typical_keys
 from moda_backends.triton.replay import replayed, start
 from moda_backends.triton.tiles import ceil_div, head_rows
 
@@ -26,7 +26,7 @@ Result = TypeVar("Result")
 LEAST_BYTES = 2**29  # of slots. Below it, the host's extra work costs more than the GPU saves.
 LEAST_TIMES_Q = 8  # Merging the two parts moves q's bytes three times.
 LEAST_KEYS = 1024  # to give the depth part something to hide under
-FORWARD_SHARE, BACKWARD_SHARE = 1 / 3, 1 / 4  # of the processors
+SHARE = 0.29  # of the processors
 
 
 def pays(call: MoDACall) -> bool:
@@ -34,9 +34,8 @@ def pays(call: MoDACall) -> bool:
     slot_bytes = (q.shape[3] + call.v.shape[3]) * q.itemsize * call.current_depth
     if q.shape[:2].numel() * k.shape[2] * slot_bytes < max(LEAST_BYTES, LEAST_TIMES_Q * q.nbytes):
         return False
-    sequences = 1 if call.cu_seqlens_k is None else max(call.cu_seqlens_k.shape[0] - 1, 1)
-    keys = min(k.shape[1] // sequences, 2 * sum(call.reach))
-    return keys >= LEAST_KEYS and call.depth_chunk == 1 and describe(q.device).capability == 90
+    long = typical_keys(call) >= LEAST_KEYS
+    return long and call.depth_chunk == 1 and describe(q.device).capability == 90
 
 
 @functools.lru_cache(maxsize=64)
@@ -45,14 +44,11 @@ def _side_stream(main: torch.cuda.Stream) -> torch.cuda.Stream:
 
 
 def _together(
-    call: MoDACall,
-    share: float,
-    depth_part: Callable[[depth.Queue], None],
-    sequence_part: Callable[[], Result],
+    call: MoDACall, depth_part: Callable[[depth.Queue], None], sequence_part: Callable[[], Result]
 ) -> Result:
     """Every tensor belongs to the current stream, which waits for the other before any is freed."""
     jobs = call.q.new_zeros(kernels.QUEUE_SIZE, dtype=torch.int32)
-    few = depth.Queue(jobs, round(describe(jobs.device).processors * share))
+    few = depth.Queue(jobs, round(describe(jobs.device).processors * SHARE))
     if not jobs.is_cuda:  # The interpreter has no streams.
         depth_part(few)
         return sequence_part()
@@ -86,7 +82,7 @@ def forward(
 ) -> tuple[Tensor, Tensor]:
     part = empty_results(call)
     depth_part = functools.partial(depth.launch_forward, call, *part, None, None)
-    out, lse = _together(call, FORWARD_SHARE, depth_part, sequence_part)
+    out, lse = _together(call, depth_part, sequence_part)
     return out, _merge(out, lse, *part)
 
 
@@ -98,6 +94,6 @@ def backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     targets = depth.targets_for(call, upstream, grads, None)
     depth_part = functools.partial(depth.launch_backward, call, upstream, targets, None)
-    dq, dk, dv = _together(call, BACKWARD_SHARE, depth_part, sequence_part)
+    dq, dk, dv = _together(call, depth_part, sequence_part)
     depth.sum_bias(grads, targets)
     return dq.add_(targets.dq), dk, dv

@@ -1,7 +1,7 @@
 """Repeats a launcher's allocations and launches, without the Python that worked them out.
 
 Choosing tiles, describing tensors and finding the compiled kernel cost the host several times as
-much as the launch itself, and depend only on shapes, strides, dtypes, devices, alignment and options.
+much as the launch itself, and depend only on the options and the tensors' metadata.
 """
 
 import contextvars

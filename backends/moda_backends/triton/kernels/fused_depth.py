@@ -1,7 +1,7 @@
 """Depth slots as further steps of a sequence kernel's loop over keys.
 
-A step's columns take the tile's tokens in turn, so most of its products are masked away. That pays
-while other programs keep the tensor cores and the host is the limit, or hides the slots' traffic.
+A step's columns take the tile's tokens in turn, so most of its products are masked away. In return,
+the slots stream in while other programs multiply, q and out move once, and a launch is saved.
 """
 
 from typing import Any, NamedTuple
