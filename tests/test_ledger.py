@@ -89,7 +89,7 @@ class Model:
     ("options", "passes"),
     [
         ({"first": 26, "layers": 6, "step": 2}, [(6, 32), (6, 16)]),
-        ({"first": 17, "layers": 6, "group": 3}, [(15, 16), (3, 16)]),
+        ({"first": 17, "layers": 8, "group": 3}, [(6, 16), (15, 16), (3, 16)]),
         ({"first": 16, "layers": 2, "shape": (2, 2, 2, 24), "group": 1}, [(2, 16)]),
         ({"first": 17, "layers": 2, "shape": (1, 1, 12, 16), "group": 3}, [(6, 16)]),
         ({"first": 16, "layers": 3, "dtype": HALF}, [(6, 16)]),

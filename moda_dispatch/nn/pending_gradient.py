@@ -43,12 +43,13 @@ class PendingGradient(Tensor):
 
     def ledger_for(self, call: MoDACall) -> Ledger | None:
         if self.waiting is None or not self.waiting.has_room(call):
-            fresh = ledger.start(call)
-            if self.blank and self.waiting is None and fresh is not None:
-                self.total[:, :, fresh.slots :].zero_()
+            if self.blank and self.waiting is None:
+                self.waiting = ledger.start(call, ledger.FIRST_ROWS)
+                self.blank = self.waiting is not None
+                self.total[:, :, self.waiting.slots if self.waiting else 0 :].zero_()
             else:
                 self.settled()
-            self.waiting = fresh
+                self.waiting = ledger.start(call)
         return self.waiting
 
     @classmethod
