@@ -6,6 +6,7 @@ import inspect
 import re
 import sys
 import types
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -60,35 +61,41 @@ def test_the_merge_around_an_unmodified_flash_attention(change, monkeypatch):
     check("cpu_flash", Case(**change))
 
 
-LIMITS = {
-    "float32": (Case(dtype=torch.float32), "cudnn flash2 flash4"),
-    "ordinary": (Case(), ""),
-    "strides": (Case(layout="misaligned"), ""),
-    "odd head size": (Case(dim=20), "cudnn flash2 flash4"),
-    "head size 72": (Case(dim=72), "flash4"),
-    "head size 264": (Case(dim=264), "cudnn flash2 flash4"),
-    "Dv differs": (Case(v_dim=128), "flash2 flash4"),
-    "key ranges": (Case(kv_end=(3, 4)), "cudnn flash2 flash4"),
-    "window": (Case(window=4), "cudnn"),
-    "packed": (Case(tq=33, cu_q=(0, 33)), "cudnn flash2"),
-    "packed, other keys": (Case(cu_q=(0, 7), cu_k=(0, 5)), "cudnn flash2 flash4"),
-    "gradient of lse": (Case(lse=True), "cudnn flash2"),
-    "causal, more keys": (Case(tk=40), "cudnn"),
-    "causal, fewer keys": (Case(tk=4), "cudnn flash2"),
-    "one query": (Case(tq=1, tk=9), "cudnn"),
-    "non-causal, 192 keys": (Case(tq=192, causal=False), "cudnn"),
-    "non-causal, 197 keys": (Case(tq=197, causal=False), ""),
+CALLS = {
+    "Ordinary, in 16 bits": Case(),
+    "Misaligned strides": Case(layout="misaligned"),
+    "float32": Case(dtype=torch.float32),
+    "Head size 20": Case(dim=20),
+    "Head size 72": Case(dim=72),
+    "Head size 264": Case(dim=264),
+    "`Dv` differs from `D`": Case(v_dim=128),
+    "`kv_start`, `kv_end`": Case(kv_end=(3, 4)),
+    "`window`": Case(window=4),
+    "Packed, with one offsets tensor": Case(tq=33, cu_q=(0, 33)),
+    "Packed, with two": Case(cu_q=(0, 7), cu_k=(0, 5)),
+    "A gradient for lse": Case(lse=True),
+    "Causal, `Tq < Tk`": Case(tk=40),
+    "Causal, `Tq > Tk`": Case(tk=4),
+    "One query, with a backward": Case(tq=1, tk=9),
+    "Not causal, 192 keys, with a backward": Case(tq=192, causal=False),
+    "Not causal, 197 keys": Case(tq=197, causal=False),
+    "A deterministic backward": Case(),
 }
 
 
-@pytest.mark.parametrize(("case", "expected"), LIMITS.values(), ids=LIMITS)
-def test_who_objects(case, expected, monkeypatch):
+def test_the_manuals_table_says_who_objects(monkeypatch, request):
     monkeypatch.setattr(cudnn, "_probe", lambda device: None)
-    args, objectors = case.arguments(), []
-    for name, version in (("cudnn", None), ("flash2", 2), ("flash4", 4)):
-        monkeypatch.setattr(versions, "find", lambda device, version=version: version)
-        objectors += [name] * bool(objections(name.rstrip("24"), args))
-    assert " ".join(objectors) == expected
+    table = "| Call | `triton` | `flash` (4) | `flash` (2) | `cudnn` |\n|---|---|---|---|---|\n"
+    for label, case in CALLS.items():
+        if "deterministic" in label:
+            request.getfixturevalue("deterministic")
+        args, cells = case.arguments(), [label]
+        for name, version in (("triton", None), ("flash", 4), ("flash", 2), ("cudnn", None)):
+            monkeypatch.setattr(versions, "find", lambda device, version=version: version)
+            cells.append("no" if objections(name, args) else "yes")
+        table += f"| {' | '.join(cells)} |\n"
+    manual = (Path(__file__).parents[1] / "docs" / "backends.md").read_text()
+    assert re.search(r"\| Call \|.*?\n(?=\n)", manual, re.DOTALL)[0] == table
 
 
 @pytest.mark.kernels
