@@ -23,6 +23,7 @@ from moda_backends.triton.kernels.memory import (
     load_tile,
     lse_index,
     offset,
+    only_if,
     padded,
     row_pointers,
     store_tile,
@@ -370,7 +371,7 @@ def backward(
         adds = start // KEYS % row_tiles == row_tile
         if k_addend is not None:
             # Asked for early, so that they arrive during the arithmetic.
-            owned = (column < place.length * slots) & adds
+            owned = only_if(column < place.length * slots, adds)
             pointers = _slot_pointers(k_addend, place, column, slots, CHUNKED, PACK)
             other_dkeys = load_tile(k_addend, pointers, owned, DIM)
             pointers = _slot_pointers(v_addend, place, column, slots, CHUNKED, PACK)

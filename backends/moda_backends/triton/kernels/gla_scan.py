@@ -12,7 +12,7 @@ import triton.language as tl
 from moda_backends.triton.kernels import gates
 from moda_backends.triton.kernels.bounds import packed_rows
 from moda_backends.triton.kernels.gates import product
-from moda_backends.triton.kernels.memory import Rows, load_block, row_pointers, store_block
+from moda_backends.triton.kernels.memory import Rows, load_block, only_if, row_pointers, store_block
 from moda_backends.triton.kernels.softmax import LOG2_E
 
 
@@ -91,10 +91,12 @@ def _gate(
     elif PER_CHANNEL:
         key = job.first_key + tl.arange(0, KEYS)
         row = row_pointers(g, job.first_chunk + chunk, 0, job.head)
-        return tl.load(row + key, mask=(key < DIM) & (chunk >= 0) & (chunk < chunks), other=0.0)
+        return tl.load(
+            row + key, mask=only_if(key < DIM, (chunk >= 0) & (chunk < chunks)), other=0.0
+        )
     else:
         token = job.begin + chunk * CHUNK + tl.arange(0, CHUNK)
-        live = (chunk >= 0) & (token < job.end)
+        live = only_if(token < job.end, chunk >= 0)
         return tl.load(row_pointers(g, job.batch, token, job.head), mask=live, other=0.0)
 
 
@@ -123,7 +125,7 @@ def _carry(
     STEP: tl.constexpr = -1 if REVERSE else 1
     batch, head, first_key = job.batch, job.head, job.first_key
     value = job.first_value + tl.arange(0, VALUES)
-    is_state = (value < V_DIM) & job.exists
+    is_state = only_if(value < V_DIM, job.exists)
     if first_state is None:
         state = tl.zeros([VALUES, KEYS], tl.float32)
     else:
@@ -157,7 +159,7 @@ def _carry(
             out = product(state, queries, None, PRECISION)
             if PER_CHANNEL:
                 rows = row_pointers(weights, batch, token, head)
-                pairs = load_block(weights, rows, live & (first_key == 0), 0, CHUNK, CHUNK)
+                pairs = load_block(weights, rows, only_if(live, first_key == 0), 0, CHUNK, CHUNK)
                 pairs = pairs if REVERSE else tl.trans(pairs)
             else:
                 out *= reading[None, :]

@@ -45,6 +45,12 @@ def padded(dim: int) -> int:
 
 
 @triton.jit
+def only_if(mask: tl.tensor, condition: tl.tensor) -> tl.tensor:
+    """`mask & condition` for a scalar one, which Triton 3.9's interpreter makes an integer."""
+    return (mask & condition) != 0
+
+
+@triton.jit
 def _cells(
     view: Rows,
     rows: tl.tensor,
