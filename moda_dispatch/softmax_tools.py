@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from moda_backends import autocast
+from moda_backends.protocol import wide_dtype
 from moda_backends.pytorch.visibility import visibility
 from moda_dispatch import arguments, checks
 
@@ -39,7 +40,7 @@ def merge_attention(
         arguments.floating(name, lse)
         arguments.same_device(name, lse, out_a.device)
 
-    wide = torch.float64 if dtype is torch.float64 else torch.float32
+    wide = wide_dtype(dtype)
     sides = torch.stack([lse_a.to(wide), lse_b.to(wide)], -1)
     weights, lse = _softmax(sides)
     weights, empty = weights.transpose(-2, -3), sides.isneginf().transpose(-2, -3)

@@ -112,11 +112,11 @@ def operator_for(args):
     return moda_attention_varlen if "cu_seqlens_q" in args else moda_attention
 
 
-def validated(args):
-    """The MoDACall that a backend would get."""
-    with mock.patch("moda_dispatch.moda._run", side_effect=StopIteration) as spy:
+def validated(args, operator=None):
+    """The call that a backend would get."""
+    with mock.patch("moda_dispatch.dispatch.Registry.select", side_effect=StopIteration) as spy:
         with pytest.raises(StopIteration):
-            operator_for(args)(**args)
+            (operator or operator_for(args))(**args)
     return spy.call_args.args[0]
 
 

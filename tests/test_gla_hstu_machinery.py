@@ -10,7 +10,15 @@ from torch.utils.checkpoint import checkpoint
 from moda_dispatch import Backend, explain, register_backend
 from moda_dispatch.operators import _OPERATORS
 from tests import gla, hstu
-from tests.harness import DEVICE, HALF, ON_GPU, OWN_BACKENDS, needs_gpu, upstream_gradients
+from tests.harness import (
+    DEVICE,
+    HALF,
+    ON_GPU,
+    OWN_BACKENDS,
+    needs_gpu,
+    upstream_gradients,
+    validated,
+)
 
 # For each kind of call: its helpers, a case, and the change that makes it longer.
 KINDS = {
@@ -64,17 +72,11 @@ def test_bounds_on_the_cpu_are_checked_under_compile():
         compiled(**start("hstu")[1] | bounds)
 
 
-def validated(helpers, args):
-    with mock.patch.object(_OPERATORS[helpers.OPERATOR].registry, "explain") as spy:
-        explain(helpers.OPERATOR, **args)
-    return spy.call_args.args[0]
-
-
 @every_backend
 @pytest.mark.parametrize("kind", ["gla", "simple gla", "hstu"])
 def test_opcheck(backend, kind):
     helpers, args = start(kind)
-    call = validated(helpers, args)
+    call = validated(args, helpers.OPERATOR)
     forward, backward = (
         getattr(torch.ops.moda_dispatch, f"{kind.split()[-1]}_{backend}_{x}").default
         for x in ("forward", "backward")

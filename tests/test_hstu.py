@@ -14,7 +14,15 @@ from moda_backends.pytorch import hstu as in_pytorch
 from moda_backends.triton.tiles import Tiles
 from moda_dispatch import BackendUnavailable, compat, explain, hstu_attention
 from tests import hstu
-from tests.harness import DEVICE, HALF, ON_GPU, OWN_BACKENDS, needs_gpu, upstream_gradients
+from tests.harness import (
+    DEVICE,
+    HALF,
+    ON_GPU,
+    OWN_BACKENDS,
+    needs_gpu,
+    upstream_gradients,
+    validated,
+)
 from tests.hstu import Case, check, expected, results_of, run
 from tests.models import assert_same
 
@@ -202,7 +210,7 @@ def test_the_longest_sequences_are_scheduled_first():
     from moda_backends.triton.hstu import _plan
 
     lengths = (5, 40, 0, 70, 40, *[3] * 300, 33)
-    plan = _plan(validated(Case(lengths, spare_rows=20)), None, 16)
+    plan = _plan(call_for(Case(lengths, spare_rows=20)), None, 16)
     table = plan[len(lengths) + 1 :].view(-1, 2).tolist()
     runs = [(z, [tile for _, tile in run]) for z, run in itertools.groupby(table, lambda x: x[0])]
     sizes = [*lengths, 0]
@@ -212,15 +220,13 @@ def test_the_longest_sequences_are_scheduled_first():
         assert 16 * len(tiles) >= (*lengths, 20)[z]
 
 
-def validated(case):
-    with mock.patch("moda_dispatch.hstu.REGISTRY") as registry:
-        hstu_attention(**case.arguments())
-    return registry.select.call_args.args[0]
+def call_for(case):
+    return validated(case.arguments(), hstu_attention)
 
 
 def test_the_torch_backend_does_not_pad():
     lengths = (2000, *[10] * 200)
-    call = validated(Case(lengths, heads=1, dim=8))
+    call = call_for(Case(lengths, heads=1, dim=8))
     work = [logits.numel() for _, _, logits, _ in in_pytorch._Problem(call).tiles()]
     assert sum(work) < 2 * sum(n * n for n in lengths) < len(lengths) * max(lengths) ** 2 / 50
 
@@ -228,7 +234,7 @@ def test_the_torch_backend_does_not_pad():
 def test_the_torch_backend_keeps_its_chunks_small(monkeypatch):
     monkeypatch.setattr(in_pytorch, "GPU_LOGITS" if ON_GPU else "CPU_LOGITS", 1000)
     check("torch", ALL_OPTIONS)
-    tiles = in_pytorch._Problem(validated(ALL_OPTIONS)).tiles()
+    tiles = in_pytorch._Problem(call_for(ALL_OPTIONS)).tiles()
     assert max(logits.numel() for _, _, logits, _ in tiles) <= 1000
 
 

@@ -24,6 +24,11 @@ class Backend(Generic[Call, Result]):
     objections: Callable[[Call], Iterable[str]]
 
 
+def wide_dtype(dtype: torch.dtype) -> torch.dtype:
+    """What sums of this dtype are kept in."""
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
 def valid_offsets(offsets: Tensor, total: int) -> Tensor:
     """Forces offsets to start at 0, never fall and stay within `total`, without reading them."""
     return torch.nn.functional.pad(offsets[1:].clamp(0, total).cummax(0).values, (1, 0))
@@ -69,7 +74,7 @@ class MoDACall(NamedTuple):
 
     @property
     def lse_dtype(self) -> torch.dtype:
-        return torch.float64 if self.q.dtype == torch.float64 else torch.float32
+        return wide_dtype(self.q.dtype)
 
     @property
     def needs_grad(self) -> bool:
@@ -158,7 +163,7 @@ class GLACall(NamedTuple):
 
     @property
     def state_dtype(self) -> torch.dtype:
-        return torch.float64 if self.q.dtype == torch.float64 else torch.float32
+        return wide_dtype(self.q.dtype)
 
     def empty_results(self) -> tuple[Tensor, Tensor]:
         """(out, final state). The state has no elements unless the call has `return_state`."""

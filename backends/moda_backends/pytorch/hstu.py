@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from moda_backends.protocol import HSTUCall, valid_offsets
+from moda_backends.protocol import HSTUCall, valid_offsets, wide_dtype
 from moda_backends.pytorch.chunked import CPU_LOGITS, GPU_LOGITS
 
 # Rows of different sequences waste their products with each other's keys.
@@ -83,7 +83,7 @@ class _Problem:
     def __init__(self, call: HSTUCall) -> None:
         offsets = valid_offsets(call.seq_offsets.long(), len(call.k))
         self.call, self.sight = call, _sight(call, offsets)
-        self.dtype = torch.float64 if call.q.dtype == torch.float64 else torch.float32
+        self.dtype = wide_dtype(call.q.dtype)
         is_key = torch.arange(call.k.shape[0], device=call.k.device) < offsets[-1]
         self.q = self.query_rows(call.q)
         self.k, self.v = self._working(call.k, is_key), self._working(call.v, is_key)

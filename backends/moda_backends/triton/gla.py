@@ -57,8 +57,6 @@ def _launch(
     kernel: Any, per_head: int, tiles: GLATiles, call: GLACall, *args: Any, **constants: Any
 ) -> None:
     _, tokens, heads, dim = call.q.shape
-    if tiles.registers:
-        constants["maxnreg"] = tiles.registers
     args += (call.sequences, tokens, heads, call.scale, dim, call.v.shape[3])
     args += (_precision(call.q.dtype), *tiles[:3])
     start(

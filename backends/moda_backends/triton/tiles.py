@@ -31,7 +31,6 @@ class GLATiles(NamedTuple):
     values: int
     warps: int
     stages: int
-    registers: int | None = None
 
 
 # For 16-bit inputs, by the widest head each serves.
