@@ -22,6 +22,7 @@ def _suites(shapes: list[str]) -> dict[str, Callable[[], dict[str, Any]]]:
     return {
         "training": lambda: training.run(shapes),
         "no-depth": training.without_depth,
+        "limit": training.limit,
         "crossover": training.crossover,
         "window": training.window,
         "model": model.run,

@@ -13,7 +13,7 @@ from torch.nn.attention.varlen import varlen_attn
 from benchmarks import contenders
 from benchmarks.contenders import Contender
 from benchmarks.shapes import SHAPES, random_inputs
-from benchmarks.timing import copy_rate, graphed, median_ms
+from benchmarks.timing import copy_rate, depth_floor_ms, graphed, median_ms
 from moda_dispatch import explain, moda_attention, moda_attention_varlen
 
 SHORTEST, LONGEST = 64, 4096
@@ -59,7 +59,7 @@ def packed() -> dict[str, Any]:
         _check_packed(name, contender, offsets)
 
     times = median_ms({name: each.train for name, each in field.items()}, rounds=9)
-    floor = 3 * 2 * inputs[3].nbytes / copy_rate()
+    floor = depth_floor_ms(inputs[3])
     return {
         "auto chose": explain(moda_attention_varlen, *inputs, cu_seqlens_q=cu).chosen,
         "forward+backward ms": times,

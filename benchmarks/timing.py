@@ -80,3 +80,8 @@ def copy_rate() -> float:
     source = torch.randn(2**29, device="cuda")
     target = torch.empty_like(source)
     return 2 * source.nbytes / median_ms({"copy": lambda: target.copy_(source)})["copy"]
+
+
+def depth_floor_ms(depth_k: torch.Tensor) -> float:
+    """The time to read the slots' keys and values twice and write their gradients once."""
+    return 3 * 2 * depth_k.nbytes / copy_rate()

@@ -7,7 +7,7 @@ from typing import Any
 
 from benchmarks import contenders
 from benchmarks.shapes import DEPTH_HEAVY_SHAPES, SEVEN_SHAPES, SHAPES, Shape, random_inputs
-from benchmarks.timing import graphed, median_ms, progress
+from benchmarks.timing import depth_floor_ms, graphed, median_ms, progress
 from moda_dispatch import compat, explain, moda_attention
 
 
@@ -67,6 +67,22 @@ def without_depth() -> dict[str, Any]:
     times = median_ms({name: each.train for name, each in field.items()}, rounds=15)
     fastest = min(ms for name, ms in times.items() if name != "auto")
     return {"forward+backward ms": times, "auto / fastest": times["auto"] / fastest}
+
+
+def limit() -> dict[str, Any]:
+    """If depth were wholly hidden, a call would take the longer of its two parts' times."""
+    report = {}
+    for name in DEPTH_HEAVY_SHAPES:
+        inputs, dout = random_inputs(SHAPES[name])
+        peers = contenders.depth_free_peers(inputs, dout, causal=True)
+        contenders.check(peers, inputs[:3], dout)
+        auto = {"auto": contenders.ours("auto", inputs, dout)}
+        contenders.check(auto, inputs, dout)
+        times = median_ms({x: each.train for x, each in (peers | auto).items()})
+        fastest, floor = min(times[x] for x in peers), depth_floor_ms(inputs.depth_k)
+        ratio = times["auto"] / max(fastest, floor)
+        report[name] = times | {"depth floor": floor, "auto / limit": ratio}
+    return report
 
 
 def crossover() -> dict[str, Any]:

@@ -58,7 +58,29 @@ def test_fused_with_slots_that_need_no_gradient():
     ids=str,
 )
 def test_what_is_not_fused(change):
-    assert not fused.suits(validated(replace(ONE_TILE, **change).arguments()))
+    assert not fused.suits_forward(validated(replace(ONE_TILE, **change).arguments()))
+
+
+def without_data(tokens, heads, slots):
+    q, k, depth = (
+        torch.empty(1, tokens, *axes, 64, dtype=HALF, device="meta")
+        for axes in ((heads,), (8,), (slots, 8))
+    )
+    return validated({"q": q, "k": k, "v": k, "depth_k": depth, "depth_v": depth})
+
+
+@pytest.mark.parametrize(
+    ("shape", "is_fused"),
+    [
+        ((4096, 64, 64), True),
+        ((16384, 64, 4), False),
+        ((16384, 16, 4), True),  # a thin group
+        ((16384, 16, 64), False),  # overlapped instead
+    ],
+)
+def test_when_the_forward_is_fused(shape, is_fused):
+    call = without_data(*shape)
+    assert fused.suits_forward(call) == is_fused and fused.suits_forward(call._replace(window=64))
 
 
 @pytest.fixture
@@ -104,12 +126,7 @@ def test_overlapped_with_a_ledger(overlapping):
     ],
 )
 def test_when_overlapping_pays(shape, pays):
-    tokens, heads, slots = shape
-    q, k, depth = (
-        torch.empty(1, tokens, *axes, 64, dtype=HALF, device="meta")
-        for axes in ((heads,), (8,), (slots, 8))
-    )
-    call = validated({"q": q, "k": k, "v": k, "depth_k": depth, "depth_v": depth})
+    call = without_data(*shape)
     assert overlap.pays(call) == pays and not overlap.pays(call._replace(window=64))
 
 

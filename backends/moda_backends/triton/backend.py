@@ -26,7 +26,7 @@ _ENGINE = split.Engine(_sequence_forward, _sequence_backward, support.objections
 def _forward(call: MoDACall) -> tuple[Tensor, Tensor]:
     from moda_backends.triton import fused
 
-    return fused.forward(call) if fused.suits(call) else split.forward(_ENGINE, call)
+    return fused.forward(call) if fused.suits_forward(call) else split.forward(_ENGINE, call)
 
 
 def _backward(

@@ -10,13 +10,14 @@ from moda_backends.triton.launch import typical_keys
 from moda_backends.triton.replay import replayed
 from moda_backends.triton.tiles import (
     FUSED_BACKWARD,
-    FUSED_BACKWARD_KEYS,
     FUSED_FORWARD,
     FUSED_HEAD_SIZE,
+    FUSED_KEYS,
+    FUSED_THIN_GROUP,
 )
 
 
-def suits(call: MoDACall) -> bool:
+def _fits(call: MoDACall) -> bool:
     """A tile must hold whole groups of heads. A few queries do better to split their keys."""
     (batch, tokens, heads, dim), (_, keys, kv_heads, v_dim) = call.q.shape, call.v.shape
     group, rows = heads // kv_heads, FUSED_FORWARD.rows
@@ -30,9 +31,16 @@ def suits(call: MoDACall) -> bool:
     )
 
 
+def suits_forward(call: MoDACall) -> bool:
+    if not _fits(call):
+        return False
+    short = typical_keys(call) <= FUSED_KEYS
+    return short or (call.group <= FUSED_THIN_GROUP and not overlap.pays(call))
+
+
 def suits_backward(call: MoDACall, grads: DepthGrads) -> bool:
-    short = typical_keys(call) <= FUSED_BACKWARD_KEYS
-    return short and grads.addends[0] is None and suits(call) and not overlap.pays(call)
+    short = typical_keys(call) <= FUSED_KEYS
+    return short and grads.addends[0] is None and _fits(call) and not overlap.pays(call)
 
 
 @replayed

@@ -82,7 +82,8 @@ _GLA_HOPPER: dict[tuple[GLAKernel, bool], GLATiles] = {
 # With the depth part in the same kernel: for Hopper, 16 bits and heads up to this size.
 FUSED_HEAD_SIZE = 64
 FUSED_FORWARD, FUSED_BACKWARD = Tiles(64, 64, 4, 3, 128), Tiles(64, 64, 4, 3, 168)
-FUSED_BACKWARD_KEYS = 4096  # Over more, its smaller tile loses more than fusing saves.
+FUSED_KEYS = 4096  # Over more, the smaller tile mostly loses more than fusing saves.
+FUSED_THIN_GROUP = 2  # Up to this, the depth kernel's own forward is slower still.
 _FLOAT32 = {64: Tiles(32, 32, 4, 2), 128: Tiles(32, 32, 4, 2), 256: Tiles(16, 16, 4, 1)}
 
 
