@@ -83,6 +83,17 @@ def finite(name: str, value: Any) -> float:
     return float(value)
 
 
+def positive(name: str, value: Any) -> float:
+    if (number := finite(name, value)) <= 0:
+        raise ValueError(f"{name} must be positive, got {value}")
+    return number
+
+
+def optional(name: str, value: Any, kind: type) -> None:
+    if value is not None and not isinstance(value, kind):
+        raise TypeError(f"{name} must be a {kind.__name__} or None, got {type(value).__name__}")
+
+
 def indices(name: str, value: Any, axis: str) -> None:
     tensor(name, value, (axis,))
     if value.dtype not in _INDEX_DTYPES:

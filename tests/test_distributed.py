@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.utils.checkpoint import checkpoint
@@ -74,6 +75,40 @@ def context_parallel(options):
     return grads, parallel.gather(out).detach(), sent, work
 
 
+def prompt_and_answer():
+    """Labels whose ignored tokens fall unevenly on the ranks."""
+    return torch.tensor([[-100] * 9 + [1, 2, 3], [-100] * 5 + [4] * 7])
+
+
+def context_parallel_with_ignored_labels():
+    """The loss as the manual gives it."""
+    model, parallel, labels = Model(), ContextParallel(), prompt_and_answer()
+    counted = (labels != -100).sum()
+    x, labels = parallel.shard(whole_batch(model)), parallel.shard(labels)
+    wrapped = nn.parallel.DistributedDataParallel(model)
+
+    def loss():
+        logits = wrapped(x, context_parallel=parallel)
+        return F.cross_entropy(logits.mT, labels, reduction="sum") * parallel.ranks / counted
+
+    return gradients(model.stack, x, loss)
+
+
+def fsdp_under_autocast(cast_forward_inputs):
+    model, mesh = Model(dtype=torch.float32), dist.device_mesh.init_device_mesh("cpu", (RANKS,))
+    policy = MixedPrecisionPolicy(torch.float32, cast_forward_inputs=cast_forward_inputs)
+    x = whole_batch(model)
+    with torch.autocast("cpu", torch.bfloat16), torch.no_grad():
+        expected = model(x)
+    for module in (*model.stack, model):
+        fully_shard(module, mesh=mesh, mp_policy=policy)
+    with torch.autocast("cpu", torch.bfloat16):
+        try:
+            return model(x).detach(), expected
+        except RuntimeError as error:
+            return str(error)
+
+
 def refusal(use):
     with pytest.raises(ValueError) as caught:
         use(ContextParallel(), Model())
@@ -91,6 +126,8 @@ def worker(rank, folder):
         "FSDP2 with checkpointing": fsdp(recompute),
         "FSDP2 with mixed precision": fsdp(param_dtype=torch.float32),
         **{name: context_parallel(options) for name, options in CONTEXT.items()},
+        "ignored labels": context_parallel_with_ignored_labels(),
+        "autocast": [fsdp_under_autocast(cast) for cast in (False, True)],
         "length": refusal(lambda parallel, model: parallel.shard(torch.zeros(1, 6))),
         "packed": refusal(
             lambda parallel, model: model(
@@ -135,6 +172,20 @@ def test_context_parallel(by_rank, name):
     for results in by_rank:
         for got, expected in zip(results[name][:2], in_one_process(**CONTEXT[name]), strict=True):
             assert_same(got, expected)
+
+
+def test_context_parallel_with_ignored_labels(by_rank):
+    model, labels = Model(), prompt_and_answer()
+    stack, x = model.stack, whole_batch(model)
+    expected = gradients(stack, x, lambda: F.cross_entropy(concatenated(stack, x).mT, labels))
+    for results in by_rank:
+        assert_same(results["ignored labels"], expected)
+
+
+def test_fsdp_under_autocast_must_not_cast_the_stream(by_rank):
+    (got, expected), refused = by_rank[0]["autocast"]
+    assert_same(got, expected)
+    assert "cast_forward_inputs=False" in refused
 
 
 def test_only_sequence_keys_cross_ranks_and_causal_work_is_even(by_rank):

@@ -16,6 +16,7 @@ from tests import models
 from tests.harness import DEVICE, HALF, randn
 from tests.models import assert_same, concatenated, gradients, loss_of, streamed
 
+THETA = 10_000
 pytestmark = pytest.mark.kernels
 
 
@@ -45,7 +46,8 @@ def check(shape, dtype=HALF, layout="contiguous", positions=(), eps=1e-3, learne
         norm.weight.detach().copy_(torch.randn(shape[-1], generator=generator))
     if positions is not None:
         places = torch.randint(999, (*positions, shape[-3]), generator=generator).to(DEVICE)
-        rotation = Rotation(*(x.requires_grad_(learned) for x in Rotation.at(places, shape[-1])))
+        angles = Rotation.at(places, shape[-1], THETA)
+        rotation = Rotation(*(x.requires_grad_(learned) for x in angles))
 
     def results(run, x):
         out = run(x.requires_grad_(), norm, rotation)
@@ -117,7 +119,7 @@ def test_asking_for_the_torch_backend_runs_no_kernel(launches, monkeypatch):
 def test_splitting_a_slot(shape, normed, used, mode, launches, deterministic):
     x = randn(shape, "contiguous", torch.float32, torch.Generator().manual_seed(0)).requires_grad_()
     norm = HeadNorm(shape[-1], 1e-3, device=DEVICE) if normed else torch.nn.Identity()
-    rotation = Rotation.at(torch.arange(1, 4, device=DEVICE), shape[-1])
+    rotation = Rotation.at(torch.arange(1, 4, device=DEVICE), shape[-1], THETA)
     keys, values = x.double().unbind(-3)
 
     def results(slot):
@@ -133,7 +135,7 @@ def test_splitting_a_slot(shape, normed, used, mode, launches, deterministic):
 
 def small():
     x = randn((1, 3, 2, 8), "contiguous", torch.float32, torch.Generator().manual_seed(0))
-    rotation = Rotation.at(torch.arange(1, 4, device=DEVICE), 8)
+    rotation = Rotation.at(torch.arange(1, 4, device=DEVICE), 8, THETA)
     return x.requires_grad_(), HeadNorm(8, 1e-3, device=DEVICE), rotation
 
 

@@ -6,7 +6,14 @@ from pathlib import Path
 import pytest
 import torch
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
-from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
+from transformers import (
+    AutoConfig,
+    AutoModel,
+    AutoModelForCausalLM,
+    DynamicCache,
+    LlamaConfig,
+    LlamaForCausalLM,
+)
 
 from moda_dispatch.hf import MoDAConfig, MoDAForCausalLM, MoDAModel, from_llama
 from moda_dispatch.nn import record_depth_share
@@ -169,6 +176,66 @@ def test_from_llama_sets_each_heads_share():
     assert 0.005 < largest.min() and largest.max() < 0.02
 
 
+@pytest.mark.parametrize("tied", [True, False])
+def test_from_llama_ties_weights_as_the_model_does_and_not_as_its_config_says(tied):
+    original = llama(tie_word_embeddings=tied)
+    original.config.tie_word_embeddings = not tied
+    model = from_llama(original)
+    assert (model.lm_head.weight is model.model.embed_tokens.weight) == tied
+    assert_same(model(IDS).logits, original(IDS).logits, 1e-3)
+
+
+def test_from_llama_ignores_our_options_in_the_llamas_config():
+    original = llama(post_norm=True, qk_norm=True)
+    assert_same(from_llama(original)(IDS).logits, original(IDS).logits, 1e-3)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: setattr(model.config, "hidden_act", "tanh"),
+        lambda model: model.model.layers[1].mlp.register_forward_hook(lambda *args: -args[2]),
+    ],
+    ids=["config", "hook"],
+)
+def test_from_llama_refuses_a_model_that_its_copy_would_not_match(change, dtype):
+    original = llama().to(dtype)
+    from_llama(original)
+    change(original)
+    with pytest.raises(ValueError, match="must be a plain Llama that matches its config"):
+        from_llama(original)
+
+
+def test_from_llama_settles_on_biases_that_bfloat16_holds_coarsely():
+    original = llama()
+    # Only depth logits are large: the first layer's keys meet queries of zero in their own layer.
+    original.model.layers[0].self_attn.k_proj.weight.detach().mul_(300)
+    original.model.layers[0].self_attn.q_proj.weight.detach().zero_()
+    biases = from_llama(original.bfloat16(), input_ids=IDS).model.layers[1].attention.depth_bias
+    assert biases.min() < -256
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("backend", "causal", "context_parallel", "cu_seqlens", "kv_end", "kv_start"),
+        *("rotation", "sliding_window", "window"),
+    ],
+)
+def test_options_that_the_model_would_ignore_are_refused(name):
+    for use in (lambda: build()(IDS, **{name: 4}), lambda: build(**{name: 4})(IDS)):
+        with pytest.raises(ValueError, match=f"takes no {name}: "):
+            use()
+
+
+def test_a_cache_that_drops_tokens_is_refused():
+    model, cache = build(), DynamicCache(config=LlamaConfig(**SIZES, sliding_window=4))
+    model(IDS, cache=cache)
+    with pytest.raises(ValueError, match="must keep every token"):
+        model(IDS[:, :1], cache=cache)
+
+
 @pytest.mark.parametrize(
     ("use", "error", "message"),
     [
@@ -179,6 +246,14 @@ def test_from_llama_sets_each_heads_share():
         (lambda: from_llama(llama(is_causal=False)), ValueError, "is_causal=False"),
         (lambda: build()(IDS, cu_seq_lens_q=IDS[0]), ValueError, "need position_ids"),
         (lambda: from_llama(llama(), input_ids=IDS[0]), ValueError, r"must be \[B, T\]"),
+        (lambda: from_llama(llama(), input_ids=IDS[:, :0]), ValueError, "must hold a token"),
+        (lambda: build()(IDS[0]), ValueError, r"input_ids must be \[B, T\]"),
+        (lambda: build()(inputs_embeds=IDS), ValueError, "inputs_embeds must be"),
+        (lambda: build()(IDS, output_hidden_states=[1]), TypeError, "must be True or False"),
+        (lambda: build(output_attentions=True)(IDS), ValueError, "output_attentions"),
+        (lambda: build(ffn_slot=0), TypeError, "ffn_slot must be True or False"),
+        (lambda: build(depth_bias=False), TypeError, "depth_bias must be a number"),
+        (lambda: MoDAForCausalLM(LlamaConfig(**SIZES)), TypeError, "must be a MoDAConfig"),
         (lambda: build()(), ValueError, "exactly one of"),
         (lambda: build()(IDS, output_attentions=True), ValueError, "record_depth_share"),
         (lambda: build(attention_dropout=0.1), ValueError, "attention_dropout must be 0"),

@@ -51,7 +51,7 @@ def test_only_rotated_depth_keys_ignore_a_shift(rotate_depth):
     stack = models.blocks(rotate_depth=rotate_depth)
     x = models.tokens(1, 9, like=stack)
     here, there = (
-        streamed(stack, x, rotation=Rotation.at(torch.arange(9) + n, 8)) for n in (0, 99)
+        streamed(stack, x, rotation=Rotation.at(torch.arange(9) + n, 8, 1e4)) for n in (0, 99)
     )
     assert ((here - there).norm() < 1e-5 * here.norm()) == rotate_depth
 
@@ -154,6 +154,32 @@ def test_state_dict_names_and_shapes():
 X = torch.zeros(2, 3, 32)
 
 
+def rotation(tokens, head_dim):
+    return Rotation.at(torch.arange(tokens), head_dim, 1e4)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        *({name: True} for name in ("depth_bias", "rope_theta", "eps", "window")),
+        *({name: "no"} for name in ("causal", "qk_norm", "rotate_depth", "bias")),
+        *({name: "no"} for name in ("ffn_slot", "post_norm")),
+        {"depth_bias": False},
+    ],
+    ids=str,
+)
+def test_an_option_of_the_wrong_type(options):
+    with pytest.raises(TypeError, match=f"{next(iter(options))} must be"):
+        MoDABlock(32, 4, **options)
+
+
+@pytest.mark.parametrize("name", ["rotation", "cache", "context_parallel"])
+@pytest.mark.parametrize("kind", [MoDABlock, MoDAttention])
+def test_an_argument_of_the_wrong_type(name, kind):
+    with pytest.raises(TypeError, match=f"{name} must be a .* or None, got bool"):
+        kind(32, 4)(X, **{name: True})
+
+
 @pytest.mark.parametrize(
     ("use", "message"),
     [
@@ -166,8 +192,18 @@ X = torch.zeros(2, 3, 32)
         (lambda: MoDABlock(32, 4)(X[0], cu_seqlens=torch.tensor([0, 4])), "cu_seqlens must end"),
         (lambda: MoDABlock(32, 4, causal=False)(X, cache=KVCache()), "needs a causal layer"),
         (lambda: MoDABlock(32, 4)(X, kv_end=torch.tensor([1, 2])), "kv_end needs causal=False"),
-        (lambda: MoDABlock(32, 4)(X, rotation=Rotation.at(torch.arange(1), 8)), "rotation must"),
-        (lambda: MoDABlock(32, 4)(X, rotation=Rotation.at(torch.arange(3), 2)), "rotation must"),
+        (lambda: MoDABlock(32, 4)(X, rotation=rotation(1, 8)), "rotation must"),
+        (lambda: MoDABlock(32, 4)(X, rotation=rotation(3, 2)), "rotation must"),
+        (lambda: MoDABlock(32, 4, rope_theta=None)(X, rotation=rotation(3, 8)), "no rotation"),
+        (lambda: rotation(3, 7), "even head_dim"),
+        (lambda: Rotation.at(X, 8, 1e4), r"positions must be \[B, T\]"),
+        (lambda: Rotation.at(X[0], 8, 0), "theta must be positive"),
+        (lambda: MoDABlock(32, 4, rope_theta=-1), "rope_theta must be positive"),
+        (lambda: MoDABlock(32, 4, eps=-1e-6), "eps must be positive"),
+        (lambda: MoDABlock(32, 4, window=0), "window must be at least 1"),
+        (lambda: MoDABlock(32, 4, depth_bias=float("nan")), "depth_bias must be finite"),
+        (lambda: MoDABlock(32, 4, 2)(*MoDABlock(32, 4)(X, DepthStream.empty(2))), "same kv_heads"),
+        (lambda: KVCache().extend(X[None], X[None, :1]), "v must be"),
     ],
 )
 def test_bad_input(use, message):
@@ -192,10 +228,30 @@ def test_a_refused_call_leaves_the_cache_as_it_was():
 def test_one_cache_cannot_serve_two_places():
     first, second, cache = MoDAttention(32, 4), MoDAttention(32, 4), KVCache()
     _, stream = first(X, DepthStream.empty(2), cache=cache)
-    with pytest.raises(ValueError, match="give each layer its own"):
+    with pytest.raises(ValueError, match="a new stream for each step, and give each layer its own"):
         first(X, stream, cache=cache)
     with pytest.raises(ValueError, match="give each layer its own"):
         torch.compile(second, backend="eager")(X, cache=cache)
+
+
+@pytest.mark.parametrize("padded_first", [True, False])
+@torch.no_grad()
+def test_a_cache_needs_its_padding_at_every_step_or_none(padded_first):
+    layer, cache = MoDAttention(32, 4), KVCache()
+    second, first = (None, torch.tensor([0, 2]))[:: 1 if padded_first else -1]
+    layer(X, cache=cache, kv_start=first)
+    with pytest.raises(ValueError, match="kv_start: pass the same one at every step"):
+        layer(X, cache=cache, kv_start=second)
+    assert cache.length == 3
+
+
+def test_a_cache_from_inference_mode_goes_on_outside_it():
+    stack = models.blocks(2)
+    x, caches = models.tokens(1, 6, like=stack), [KVCache(16) for _ in stack]
+    with torch.inference_mode():
+        generate(stack, x[:, :4], [4], caches)
+    with torch.no_grad():
+        assert_same(generate(stack, x[:, 4:], [1, 1], caches), concatenated(stack, x)[:, 4:])
 
 
 @pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy])

@@ -330,6 +330,7 @@ FULL = DepthStream.append(DepthStream.empty(1), X, X)
         (lambda: DepthStream.attend(FULL, X, X, X, first_token=1), ValueError, r"\[2, 6, 2, 8\]"),
         (lambda: DepthStream.attend(FULL, X, X, X[..., :4]), ValueError, "needs Dv = D"),
         (lambda: DepthStream.attend(FULL, *[X.half()] * 3), TypeError, "float32 on cpu, but"),
+        (lambda: DepthStream.attend(FULL.half(), X, X, X), RuntimeError, "cast_forward_inputs"),
         (lambda: DepthStream.attend(FULL.clone(), X, X, X), RuntimeError, "lost its slots"),
         (lambda: DepthStream.attend(FULL[:1], *[X[:1]] * 3), RuntimeError, "lost its slots"),
         (lambda: DepthStream.read(DepthStream.empty(3)), ValueError, "no slots to read"),

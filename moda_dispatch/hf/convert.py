@@ -20,8 +20,12 @@ _OUR_NAMES = {
 }
 _NEW_WEIGHTS = (".depth_bias", ".slot_proj.weight", ".slot_proj.bias")
 _FIRST_GUESS = -40.0
+_AS_LLAMA = {"qk_norm": False, "post_norm": False, "rotate_depth": True, "depth_bias": _FIRST_GUESS}
 _SAMPLES, _SAMPLE_TOKENS = 16, 24
 _MOST_ROUNDS = 30
+_COMPARED_TOKENS = 128
+# In nats a token. The first is 0.1% of perplexity; the second allows for rounding in 16 bits.
+_MOST_DIVERGENCE, _MOST_16_BIT_DIVERGENCE = 1e-3, 5e-2
 
 
 def _our_name(name: str) -> str:
@@ -44,14 +48,29 @@ def _own_samples(model: MoDAForCausalLM) -> Tensor:
     return torch.cat(tokens, 1)
 
 
-def _calibrate(model: MoDAForCausalLM, depth_share: float, input_ids: Tensor | None) -> None:
-    """One layer's queries never trained against another's keys, so no fixed bias suits them all."""
+def _depth_biases(model: MoDAForCausalLM) -> list[Tensor]:
     layers: Any = model.model.layers
-    biases = [layer.attention.depth_bias for layer in layers]
-    for bias in biases[1:]:
-        bias.fill_(-math.inf)
-    input_ids = _own_samples(model) if input_ids is None else input_ids.to(model.device)
-    for bias in biases[1:]:
+    return [layer.attention.depth_bias for layer in layers]
+
+
+def _require_same_predictions(original: Any, moda: MoDAForCausalLM, input_ids: Tensor) -> None:
+    """Catches what weights and configuration do not show, such as hooks and replaced modules."""
+    input_ids = input_ids[:2, :_COMPARED_TOKENS]
+    outputs = (each(input_ids, use_cache=False, return_dict=True) for each in (original, moda))
+    logits = [output.logits.to(moda.device) for output in outputs]
+    theirs, ours = (each.float().log_softmax(-1) for each in logits)
+    divergence = float((theirs.exp() * (theirs - ours)).sum(-1).mean())
+    if not divergence < (_MOST_16_BIT_DIVERGENCE if logits[1].itemsize == 2 else _MOST_DIVERGENCE):
+        raise ValueError(
+            f"with depth off, the copy's predictions are {divergence:.2g} nats from the model's. "
+            "It must be a plain Llama that matches its config, with no hooks or replaced modules."
+        )
+
+
+def _calibrate(model: MoDAForCausalLM, depth_share: float, input_ids: Tensor) -> None:
+    """One layer's queries never trained against another's keys, so no fixed bias suits them all."""
+    biases = _depth_biases(model)
+    for bias in biases:
         bias.fill_(_FIRST_GUESS)
     for _ in range(_MOST_ROUNDS):
         with record_depth_share(model) as shares:
@@ -63,7 +82,8 @@ def _calibrate(model: MoDAForCausalLM, depth_share: float, input_ids: Tensor | N
         steps[0] = 0  # The first layer has no depth.
         for bias, step in zip(biases, steps, strict=True):
             bias += step
-        if steps.abs().max() < 0.5:
+        rounding = torch.stack(biases).abs() * torch.finfo(model.dtype).eps
+        if (steps.abs() < 0.5 + rounding).all():
             return
     raise RuntimeError("the depth biases did not settle: does the model give finite results?")
 
@@ -82,7 +102,8 @@ def from_llama(
         ffn_slot: also give each layer a freshly initialised FFN slot.
         depth_share: the most attention that any head puts on depth for any token. Larger values
             start to learn sooner, and further from the original.
-        input_ids: [B, T] unpadded tokens to measure that share on; by default, the model's own.
+        input_ids: [B, T] unpadded tokens to measure that share on, best at the length you will
+            use. By default, short samples that the model writes.
     """
     if not isinstance(model, LlamaForCausalLM):
         raise TypeError(f"model must be a LlamaForCausalLM, got {type(model).__name__}")
@@ -90,9 +111,12 @@ def from_llama(
         raise ValueError(f"depth_share must be above 0 and at most 0.5, got {depth_share}")
     if input_ids is not None:
         arguments.tensor("input_ids", input_ids, ("B", "T"))
+        if not input_ids.numel():
+            raise ValueError(f"input_ids must hold a token, got shape {list(input_ids.shape)}")
     if any(weight.is_meta for weight in model.parameters()):
         raise ValueError("model must have all its weights in memory, but some are offloaded")
-    settings = model.config.to_dict() | {"ffn_slot": ffn_slot, "depth_bias": 0.0}
+    settings = model.config.to_dict() | _AS_LLAMA | {"ffn_slot": ffn_slot}
+    settings["tie_word_embeddings"] = model.lm_head.weight is model.model.embed_tokens.weight
     for name in ("model_type", "architectures", "auto_map", "_name_or_path"):
         settings.pop(name, None)
     with torch.device(model.device):
@@ -103,7 +127,11 @@ def from_llama(
     missing, unexpected = moda.load_state_dict(weights, strict=False)
     if odd := [*unexpected, *(name for name in missing if not name.endswith(_NEW_WEIGHTS))]:
         raise ValueError(f"model must be a plain Llama, with no adapters or quantisation: {odd[0]}")
-    _calibrate(moda.eval(), depth_share, input_ids)
+    for bias in _depth_biases(moda.eval()):
+        bias.fill_(-math.inf)
+    input_ids = _own_samples(moda) if input_ids is None else input_ids.to(moda.device)
+    _require_same_predictions(model, moda, input_ids)
+    _calibrate(moda, depth_share, input_ids)
     moda.generation_config = copy.deepcopy(model.generation_config)
     moda.train(model.training)
     return moda

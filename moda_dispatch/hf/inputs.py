@@ -8,6 +8,19 @@ from torch import Tensor
 
 from moda_dispatch.nn import KVCache
 
+# Options that our blocks or other models take, and that this model would let pass unnoticed.
+_NOT_TAKEN = {
+    "backend": "set MODA_BACKEND",
+    "causal": "it is always causal",
+    "context_parallel": "use moda_dispatch.nn's blocks",
+    "cu_seqlens": "pack with position_ids",
+    "kv_end": "pass an attention_mask",
+    "kv_start": "pass an attention_mask",
+    "rotation": "pass position_ids",
+    "sliding_window": "set it to None, since Llama's mask has no window",
+    "window": "use moda_dispatch.nn's blocks",
+}
+
 
 class LayerCache(KVCache):
     """One layer of a transformers cache, which stores heads first."""
@@ -19,6 +32,10 @@ class LayerCache(KVCache):
     def extend(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         self.length += k.shape[1]
         k, v = self._cache.update(k.transpose(1, 2), v.transpose(1, 2), self._layer)
+        if k.shape[2] < self.length:
+            raise ValueError(
+                f"the cache must keep every token, but it returned {k.shape[2]} of {self.length}"
+            )
         return k.transpose(1, 2)[:, : self.length], v.transpose(1, 2)[:, : self.length]
 
 
@@ -62,8 +79,11 @@ def packed_offsets(position_ids: Tensor, mask: Tensor | None, batch: int) -> Ten
     return F.pad(starts.nonzero().flatten(), (0, 1), value=len(starts))
 
 
-def refuse_other_masks(options: dict[str, Any], position_ids: Tensor | None) -> None:
-    """Llama's other ways to change its mask, which would otherwise go unnoticed."""
+def refuse_unsupported(options: dict[str, Any], position_ids: Tensor | None) -> None:
+    """`options` are a call's keywords and its configuration, both of which accept any name."""
+    for name, advice in _NOT_TAKEN.items():
+        if options.get(name) is not None:
+            raise ValueError(f"a MoDA transformers model takes no {name}: {advice}")
     if options.get("is_causal") is False:
         raise ValueError("is_causal=False is not supported")
     if options.get("cu_seq_lens_q") is not None and position_ids is None:

@@ -10,6 +10,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutpu
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRotaryEmbedding
 from transformers.utils import can_return_tuple
 
+from moda_dispatch import arguments
 from moda_dispatch.hf import inputs
 from moda_dispatch.nn import DepthStream, MoDABlock, MoDAttention, Rotation
 
@@ -75,6 +76,12 @@ class MoDAPreTrainedModel(PreTrainedModel):
 class MoDAModel(MoDAPreTrainedModel):
     def __init__(self, config: MoDAConfig) -> None:
         super().__init__(config)
+        if not isinstance(config, MoDAConfig):
+            raise TypeError(
+                f"config must be a MoDAConfig, got {type(config).__name__}; "
+                "from_llama converts a Llama"
+            )
+        arguments.flag("ffn_slot", config.ffn_slot)
         if config.attention_dropout:
             raise ValueError(f"attention_dropout must be 0, got {config.attention_dropout}")
         self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size, config.pad_token_id)
@@ -100,7 +107,14 @@ class MoDAModel(MoDAPreTrainedModel):
     ) -> BaseModelOutputWithPast:
         if (input_ids is None) == (inputs_embeds is None):
             raise ValueError("give exactly one of input_ids and inputs_embeds")
-        if output_attentions:
+        if inputs_embeds is None:
+            arguments.tensor("input_ids", input_ids, ("B", "T"))
+        else:
+            arguments.tensor("inputs_embeds", inputs_embeds, ("B", "T", "dim"))
+        if output_hidden_states is None:
+            output_hidden_states = self.config.output_hidden_states or False
+        arguments.flag("output_hidden_states", output_hidden_states)
+        if self.config.output_attentions if output_attentions is None else output_attentions:
             raise ValueError("output_attentions is not supported: see nn.record_depth_share")
         x = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
         batch, tokens, _ = shape = x.shape
@@ -111,7 +125,7 @@ class MoDAModel(MoDAPreTrainedModel):
             raise ValueError("a cache cannot be used with gradient checkpointing")
         past = 0 if cache is None else int(cache.get_seq_length())
 
-        inputs.refuse_other_masks(vars(self.config) | kwargs, position_ids)
+        inputs.refuse_unsupported(vars(self.config) | kwargs, position_ids)
         kv_start = offsets = None
         if attention_mask is not None:
             kv_start = inputs.left_padding(attention_mask, batch, past + tokens)
@@ -133,8 +147,6 @@ class MoDAModel(MoDAPreTrainedModel):
 
         options = {"rotation": Rotation(*angles), "cu_seqlens": offsets, "kv_start": kv_start}
         stream = DepthStream.empty(len(self.layers) * (1 + self.config.ffn_slot))
-        if output_hidden_states is None:
-            output_hidden_states = self.config.output_hidden_states
         states = []
         for index, layer in enumerate(self.layers[: self.config.num_hidden_layers]):
             if output_hidden_states:

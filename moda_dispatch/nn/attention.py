@@ -1,5 +1,6 @@
 """The attention layer."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +13,12 @@ from moda_dispatch.nn.context_parallel import ContextParallel
 from moda_dispatch.nn.heads import HeadNorm, norm_and_rotate
 from moda_dispatch.nn.rotary import Rotation, packed_positions
 from moda_dispatch.nn.stream import DepthStream
+
+
+def _check_kinds(rotation: object, cache: object, context_parallel: object) -> None:
+    arguments.optional("rotation", rotation, Rotation)
+    arguments.optional("cache", cache, KVCache)
+    arguments.optional("context_parallel", context_parallel, ContextParallel)
 
 
 class MoDAttention(nn.Module):
@@ -35,7 +42,7 @@ class MoDAttention(nn.Module):
     """
 
     # While set, it is called with (stream, q, k, v, options) before each attention.
-    observer: Callable[..., None] | None = None
+    _observer: Callable[..., None] | None = None
 
     def __init__(
         self,
@@ -62,15 +69,24 @@ class MoDAttention(nn.Module):
         if head_dim is None and dim % heads:
             raise ValueError(f"dim must be a multiple of heads, got {dim} and {heads}")
         head_dim = arguments.integer("head_dim", dim // heads if head_dim is None else head_dim, 1)
-        if rope_theta is not None and (head_dim % 2 or rope_theta <= 0):
-            raise ValueError(
-                "a rotary embedding needs an even head_dim and a positive rope_theta, "
-                f"got {head_dim} and {rope_theta}; rope_theta=None turns it off"
-            )
+        if rope_theta is not None:
+            rope_theta = arguments.positive("rope_theta", rope_theta)
+            if head_dim % 2:
+                raise ValueError(
+                    f"a rotary embedding needs an even head_dim, got {head_dim}; "
+                    "rope_theta=None turns it off"
+                )
+        flags = {"causal": causal, "qk_norm": qk_norm, "rotate_depth": rotate_depth, "bias": bias}
+        for name, value in flags.items():
+            arguments.flag(name, value)
+        window = None if window is None else arguments.integer("window", window, 1)
+        if depth_bias is not None and depth_bias != -math.inf:
+            depth_bias = arguments.finite("depth_bias", depth_bias)
+        eps = arguments.positive("eps", eps)
         self.dim, self.heads, self.kv_heads, self.head_dim = dim, heads, kv_heads, head_dim
         self.causal, self.window, self.backend = causal, window, backend
         self.rope_theta, self.rotate_depth = rope_theta, rotate_depth
-        self.initial_depth_bias = depth_bias
+        self._initial_depth_bias = depth_bias
 
         self.q_proj = nn.Linear(dim, heads * head_dim, bias)
         self.k_proj = nn.Linear(dim, kv_heads * head_dim, bias)
@@ -82,10 +98,10 @@ class MoDAttention(nn.Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        if self.depth_bias is not None and self.initial_depth_bias is not None:
-            nn.init.constant_(self.depth_bias, self.initial_depth_bias)
+        if self.depth_bias is not None and self._initial_depth_bias is not None:
+            nn.init.constant_(self.depth_bias, self._initial_depth_bias)
 
-    def check_input(self, x: Tensor, cu_seqlens: Tensor | None) -> None:
+    def _check_input(self, x: Tensor, cu_seqlens: Tensor | None) -> None:
         layout = ("B", "T", "dim") if cu_seqlens is None else ("total", "dim")
         arguments.tensor("x", x, layout)
         arguments.shape("x", x, layout, (*x.shape[:-1], self.dim))
@@ -98,7 +114,8 @@ class MoDAttention(nn.Module):
         cache: KVCache | None = None,
         context_parallel: ContextParallel | None = None,
     ) -> Rotation | None:
-        """Counts positions from each sequence's first real token."""
+        """Counts positions from each sequence's first real token. None if nothing rotates."""
+        _check_kinds(None, cache, context_parallel)
         if self.rope_theta is None:
             return None
         tokens = x.shape[-2]
@@ -133,15 +150,17 @@ class MoDAttention(nn.Module):
         Args:
             x: [B, T, dim], or [total, dim] with `cu_seqlens`.
             stream: from `DepthStream.empty` or the layer before. None is attention with no depth.
-            rotation: replaces the default positions, which allow for the arguments below, and
-                spares each layer from computing them.
+            rotation: replaces `default_rotation`, and with it `rope_theta`. Layers can share one.
             cu_seqlens: the offsets of packed sequences.
             kv_start: [B], the amount of left padding.
             kv_end: [B], each sample's length before right padding, for layers that are not causal.
             cache: this layer's cache, for generation.
             context_parallel: says that x is this rank's shard of each sequence.
         """
-        self.check_input(x, cu_seqlens)
+        self._check_input(x, cu_seqlens)
+        _check_kinds(rotation, cache, context_parallel)
+        if rotation is not None and self.rope_theta is None:
+            raise ValueError("this layer has rope_theta=None, so it takes no rotation")
         if cache is not None and (not self.causal or cu_seqlens is not None or context_parallel):
             raise ValueError("a cache needs a causal layer, and no cu_seqlens or context_parallel")
         if kv_end is not None and (self.causal or self.window is not None):
@@ -157,16 +176,16 @@ class MoDAttention(nn.Module):
         if not self.rotate_depth:
             k = norm_and_rotate(k, None, rotation, self.backend)
         if cache is not None:
-            cache.claim(self, stream)
+            cache._claim(self, stream, padded=kv_start is not None)
             k, v = cache.extend(k, v)
 
         options: dict[str, Any] = {"causal": self.causal, "window": self.window}
         options.update(cu_seqlens=cu_seqlens, kv_start=kv_start, kv_end=kv_end)
         options.update(depth_bias=self.depth_bias, backend=self.backend)
-        if self.observer is not None:
+        if self._observer is not None:
             if context_parallel is not None:
                 raise ValueError("attention cannot be observed under context parallelism")
-            self.observer(stream, q, k, v, options)
+            self._observer(stream, q, k, v, options)
         attend: Any = DepthStream.attend if context_parallel is None else context_parallel.attend
         out, renewed = attend(
             DepthStream.empty(0) if stream is None else stream, q, k, v, **options

@@ -58,6 +58,8 @@ class MoDABlock(nn.Module):
         **attention: Any,
     ) -> None:
         super().__init__()
+        arguments.flag("ffn_slot", ffn_slot)
+        arguments.flag("post_norm", post_norm)
         self.post_norm = post_norm
         self.attention = MoDAttention(dim, heads, kv_heads, bias=bias, eps=eps, **attention)
         self.attention_norm = nn.RMSNorm(dim, eps)
@@ -85,7 +87,7 @@ class MoDABlock(nn.Module):
     ) -> tuple[Tensor, Tensor | None]:
         """Returns (x, stream) for the next block. The arguments are `MoDAttention.forward`'s."""
         attention = self.attention
-        attention.check_input(x, cu_seqlens)
+        attention._check_input(x, cu_seqlens)
         if rotation is None:
             rotation = attention.default_rotation(x, cu_seqlens, kv_start, cache, context_parallel)
         out, stream = attention(

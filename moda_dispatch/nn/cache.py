@@ -9,6 +9,14 @@ from torch import Tensor
 from moda_dispatch import arguments
 from moda_dispatch.nn import slot_store
 
+_LAYOUT = ("B", "T", "Hkv", "D")
+
+
+def _is_writable(memory: Tensor) -> bool:
+    if torch.compiler.is_compiling():
+        return True
+    return torch.is_inference_mode_enabled() or not memory.is_inference()
+
 
 class KVCache:
     """One layer's cache. Depth needs none: a token reads only its own slots.
@@ -22,6 +30,7 @@ class KVCache:
         self._memory: Tensor | None = None  # [2, B, capacity, Hkv, D]
         self._owner: object = None
         self._depth: int | None = None
+        self._padded: bool | None = None
         self.length = 0
 
     def __getstate__(self) -> dict[str, Any]:
@@ -31,20 +40,39 @@ class KVCache:
         """Two caches cannot share the room that both would write to next."""
         return copy.deepcopy(self)
 
-    def claim(self, layer: object, stream: Tensor | None) -> None:
-        """Refuses a second user, and a second write of the same tokens."""
+    def _claim(self, layer: object, stream: Tensor | None, padded: bool) -> None:
+        """Refuses a second user, a second write of the same tokens, and forgotten padding."""
         depth = self._depth
         if not torch.compiler.is_compiling():
             if slot_store.in_backward():
-                raise RuntimeError("a cache cannot be used with checkpointing: it would fill twice")
+                raise RuntimeError(
+                    "a cache cannot be used with checkpointing: it would fill twice. "
+                    "Give a transformers model use_cache=False."
+                )
             depth = 0 if stream is None else slot_store.count(stream)
-        another_layer = self._owner is not None and self._owner is not layer
-        if another_layer or (self._depth is not None and self._depth != depth):
+        if self.length:
+            self._check_same_use(layer, depth, padded)
+        self._owner, self._depth, self._padded = layer, depth, padded
+
+    def _check_same_use(self, layer: object, depth: int | None, padded: bool) -> None:
+        if self._owner is not None and self._owner is not layer:
             raise ValueError("this KVCache belongs to another layer: give each layer its own")
-        self._owner, self._depth = layer, depth
+        if self._depth is not None and self._depth != depth:
+            raise ValueError(
+                f"this KVCache was filled after {self._depth} slots, but the stream has {depth}: "
+                "start a new stream for each step, and give each layer its own cache"
+            )
+        if self._padded is not None and self._padded != padded:
+            raise ValueError(
+                f"this KVCache was filled {'with' if self._padded else 'without'} kv_start: "
+                "pass the same one at every step"
+            )
 
     def extend(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         """Adds [B, T, Hkv, D] keys and values, and returns all of them so far."""
+        arguments.tensor("k", k, _LAYOUT)
+        arguments.tensor("v", v, _LAYOUT)
+        arguments.shape("v", v, _LAYOUT, k.shape)
         if torch.is_grad_enabled() and (k.requires_grad or v.requires_grad):
             raise RuntimeError("a KVCache keeps no gradients: use it under torch.no_grad()")
         end = self.length + k.shape[1]
@@ -60,7 +88,7 @@ class KVCache:
         held = (old.shape[1], *old.shape[3:], old.dtype, old.device)
         if held != (given := (batch, heads, dim, k.dtype, k.device)):
             raise ValueError(f"this KVCache holds (B, Hkv, D, dtype, device) = {held}, got {given}")
-        if end <= old.shape[2]:
+        if end <= old.shape[2] and _is_writable(old):
             return old
         memory = k.new_empty(2, batch, max(end, 2 * old.shape[2]), heads, dim)
         memory[:, :, : self.length] = old[:, :, : self.length]

@@ -45,11 +45,11 @@ def record_depth_share(model: nn.Module) -> Iterator[list[Tensor]]:
     """
     shares: list[Tensor] = []
     layers = [module for module in model.modules() if isinstance(module, MoDAttention)]
-    before = [layer.observer for layer in layers]
+    before = [layer._observer for layer in layers]
     for layer in layers:
-        layer.observer = functools.partial(_observe, shares)
+        layer._observer = functools.partial(_observe, shares)
     try:
         yield shares
     finally:
         for layer, observer in zip(layers, before, strict=True):
-            layer.observer = observer
+            layer._observer = observer

@@ -5,6 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from moda_dispatch import arguments
+
 
 class Rotation(NamedTuple):
     """Cosines and sines of [..., T, D/2] angles. Make one per forward pass, for all the layers."""
@@ -13,8 +15,13 @@ class Rotation(NamedTuple):
     sin: Tensor
 
     @staticmethod
-    def at(positions: Tensor, head_dim: int, theta: float = 10_000.0) -> "Rotation":
-        """`positions` is [T], [B, T], or [total] if packed."""
+    def at(positions: Tensor, head_dim: int, theta: float) -> "Rotation":
+        """`positions` is [T], [B, T], or [total] if packed. `theta` is the layers' `rope_theta`."""
+        batched = isinstance(positions, Tensor) and positions.ndim > 1
+        arguments.tensor("positions", positions, ("B", "T") if batched else ("T",))
+        if arguments.integer("head_dim", head_dim, 2) % 2:
+            raise ValueError(f"a rotary embedding needs an even head_dim, got {head_dim}")
+        theta = arguments.positive("theta", theta)
         exponents = torch.arange(0, head_dim, 2, device=positions.device) / -head_dim
         angles = positions[..., None].float() * theta ** exponents.float()
         return Rotation(angles.cos(), angles.sin())

@@ -19,8 +19,8 @@ from moda_backends.protocol import MoDACall
 
 _LOST = (
     "this DepthStream has lost its slots, because it was copied, cast, sliced, offloaded or moved "
-    "to another device. Pass it from block to block as it is, with no activation offloading, and "
-    "no output_dtype in FSDP's mixed precision."
+    "to another device. Pass it from block to block as it is, with no activation offloading. In "
+    "FSDP's mixed precision, set no output_dtype, and under autocast cast_forward_inputs=False."
 )
 _UNTRACKED = (
     "this DepthStream was written inside a reentrant checkpoint or another autograd.Function that "

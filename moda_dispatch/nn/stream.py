@@ -106,11 +106,16 @@ def _check_stream(stream: object) -> None:
 def _check_fit(stream: Tensor, like: Tensor, shape: tuple[int, ...]) -> None:
     batch, tokens, _, _, heads, dim = stream.shape
     if tuple(shape) != (batch, tokens, heads, dim):
+        advice = "Start a new stream for each forward pass."
+        if tuple(shape[2:]) != (heads, dim):
+            advice = "Layers that share a stream need the same kv_heads and head_dim."
         raise ValueError(
             f"this DepthStream's slots are [B, T, Hkv, D] = {[batch, tokens, heads, dim]}, but the "
-            f"call needs {list(shape)}. Start a new stream for each forward pass."
+            f"call needs {list(shape)}. {advice}"
         )
     if like.dtype != stream.dtype or like.device != stream.device:
+        if not torch.compiler.is_compiling():
+            slot_store.count(stream)  # Raises if it is the stream that was cast or moved.
         raise TypeError(
             f"this DepthStream's slots are {stream.dtype} on {stream.device}, "
             f"but the call is in {like.dtype} on {like.device}"
