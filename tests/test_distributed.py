@@ -12,7 +12,7 @@ from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.utils.checkpoint import checkpoint
 
-from moda_dispatch.nn import ContextParallel
+from moda_dispatch.nn import ContextParallel, stream_gradients
 from tests import models
 from tests.models import assert_same, concatenated, gradients, loss_of
 
@@ -42,8 +42,11 @@ def whole_batch(model):
 
 def two_steps(model, wrapped, x, **options):
     """DDP reports unused weights only on the second."""
-    for _ in range(2):
-        grads = gradients(model.stack, x, lambda: RANKS * loss_of(wrapped(x, **options)))
+    with mock.patch.object(stream_gradients, "_run", wraps=stream_gradients._run) as spy:
+        for _ in range(2):
+            grads = gradients(model.stack, x, lambda: RANKS * loss_of(wrapped(x, **options)))
+    in_place = [call.args[1] is call.args[2] for call in spy.call_args_list]
+    assert in_place and all(in_place), "the wrapper cost the stream a second gradient buffer"
     return {n: x.full_tensor() if hasattr(x, "full_tensor") else x for n, x in grads.items()}
 
 

@@ -158,6 +158,13 @@ def test_lazily_negated_inputs(backend, name):
 
 
 @own_backends
+def test_an_upstream_gradient_of_lazy_zeros(backend):
+    args = Case(tq=5).arguments()
+    moda_attention(**args, backend=backend).sgn().sum().backward()
+    assert not any(args[name].grad.any() for name in ("q", "k", "v", "depth_k", "depth_v"))
+
+
+@own_backends
 def test_depth_gradients_keep_the_input_layout(backend):
     args = Case(tq=5, layout="outer").arguments()
     assert run(backend, args)["ddepth_k"].stride() == args["depth_k"].stride()

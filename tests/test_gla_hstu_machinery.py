@@ -50,6 +50,14 @@ def test_autocast_unifies_mixed_dtypes(backend, kind):
 
 
 @every_backend
+@pytest.mark.parametrize("kind", ["simple gla", "hstu"])
+def test_an_upstream_gradient_of_lazy_zeros(backend, kind):
+    helpers, args = start(kind)
+    helpers.OPERATOR(**args, backend=backend).sgn().sum().backward()
+    assert not any(args[name].grad.any() for name in "qkv")
+
+
+@every_backend
 @every_kind
 def test_compile_with_dynamic_shapes(backend, kind):
     torch.compiler.reset()

@@ -150,7 +150,7 @@ def test_a_hook_sees_the_whole_gradient():
         loss, stream = model.layer(0, model.start())
         stream.register_hook(lambda grad, key=backend: seen.update({key: grad[:, :, :18].clone()}))
         passes = model.check(loss + model.loss(stream=stream, indices=(1, 2, 3)))
-    assert passes == [(6, 16), (2, 16)]
+    assert passes == [(6, 16)]  # The layer after the hook adds out of place.
     assert_same(seen["triton"], seen["torch"])
 
 

@@ -150,6 +150,55 @@ def test_a_gradient_that_the_caller_holds_is_left_alone():
         assert_same(weight.grad, expected)
 
 
+def middle_stream():
+    """A stream of four slots, a loss two blocks later, and the slots' gradient."""
+    stack = models.blocks()
+    x, stream = stack[1](*stack[0](models.tokens(2, 7, like=stack), DepthStream.empty(8)))
+    loss = loss_of(stack[3](*stack[2](x, stream))[0])
+    return stream, loss, torch.autograd.grad(loss, stream, retain_graph=True)[0][:, :, :4]
+
+
+@pytest.mark.parametrize("keep", [torch.Tensor.detach, torch.clone, lambda grad: grad[:, :, :4]])
+def test_a_gradient_that_a_hook_keeps_is_left_alone(keep):
+    (stream, loss, expected), kept = middle_stream(), []
+    stream.register_hook(lambda grad: kept.append(keep(grad)))
+    loss.backward()
+    assert_same(kept[0][:, :, :4], expected)
+
+
+def test_retain_grad_on_a_stream():
+    stream, loss, expected = middle_stream()
+    stream.retain_grad()
+    loss.backward()
+    assert_same(stream.grad[:, :, :4], expected)
+
+
+def test_a_gradient_that_was_added_to_cannot_be_read():
+    stack, kept = models.blocks(), []
+    stack[1].register_full_backward_hook(lambda _, __, grads: kept.append(grads[1]))
+    check(streamed, stack)
+    with pytest.raises(RuntimeError, match="use retain_grad"):
+        kept[0].norm()
+
+
+def test_slot_gradients_from_autograd_grad_hold_no_buffer():
+    keys = [torch.randn_like(X).requires_grad_() for _ in range(4)]
+    stream, loss = DepthStream.empty(len(keys)), 0
+    for k in keys:
+        out, stream = DepthStream.attend(DepthStream.append(stream, k, X), X, X, X)
+        loss = loss + loss_of(out)
+    for grad in torch.autograd.grad(loss, keys):
+        assert grad.untyped_storage().nbytes() <= 2 * X.nbytes
+
+
+@needs_gpu
+def test_layers_on_two_cuda_streams_are_refused():
+    x = X.cuda()
+    stream = DepthStream.append(DepthStream.empty(2), x, x)
+    with torch.cuda.stream(torch.cuda.Stream()), pytest.raises(RuntimeError, match="one CUDA"):
+        DepthStream.attend(stream, x, x, x)
+
+
 def test_forward_mode_is_refused():
     with torch.no_grad(), forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
         DepthStream.append(DepthStream.empty(1), forward_ad.make_dual(X, X), X)

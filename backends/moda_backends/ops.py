@@ -122,8 +122,10 @@ def is_eager(args: tuple[Any, ...]) -> bool:
         raise NotImplementedError("moda_dispatch does not support torch.func transforms")
     if torch._C._len_torch_dispatch_stack() or not _PLAIN_TYPES.issuperset(map(type, args)):
         return False
-    # A lazily negated view's memory has the wrong sign until the dispatcher resolves it.
-    return not any([x.is_neg() for x in args if type(x) is Tensor])  # noqa: C419
+    # Until the dispatcher resolves them, a lazily negated view's memory has the wrong sign, and
+    # autograd's lazy zeros have no memory.
+    lazy = [x.is_neg() or x._is_zerotensor() for x in args if type(x) is Tensor]
+    return not any(lazy)
 
 
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:

@@ -1,7 +1,8 @@
-"""A stream's gradient, while part of it waits in a ledger."""
+"""A stream's gradient on its way down an eager backward, in a buffer that the layers share."""
 
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
@@ -9,22 +10,49 @@ from moda_backends import ledger, ops
 from moda_backends.ledger import Ledger
 from moda_backends.protocol import MoDACall
 
+_SPENT = (
+    "an earlier layer has since added to this DepthStream's gradient. To see it, use "
+    "retain_grad(), or detach it in a hook on the stream; a module's backward hook comes too late."
+)
+
 
 class PendingGradient(Tensor):
     """Only the stream's operators look inside. Any other use settles the ledger first, so that a
-    hook, a sum of branches or a compiled graph sees the whole gradient.
+    hook, a sum of branches or a compiled graph sees the whole gradient, and may keep it.
     """
 
     total: Tensor
     waiting: Ledger | None
     blank: bool  # Whether the waiting slots, or all if there is no ledger, are unwritten zeros.
+    backward_id: int | None  # The backward that may add in place; None once others have seen it.
+    spent: bool
 
     def __new__(cls, total: Tensor, blank: bool = False) -> "PendingGradient":
         self: PendingGradient = Tensor._make_wrapper_subclass(
             cls, total.shape, dtype=total.dtype, device=total.device
         )
         self.total, self.waiting, self.blank = total, None, blank
+        self.backward_id, self.spent = torch._C._current_graph_task_id(), False
         return self
+
+    def is_private(self) -> bool:
+        """Whether no caller can hold the buffer: this backward made it, and returns none."""
+        ours = self.backward_id == torch._C._current_graph_task_id()
+        return ours and torch.autograd._is_checkpoint_valid()
+
+    def successor(self) -> "PendingGradient":
+        """Takes over the buffer, to change it. Whoever kept this tensor gets an error."""
+        successor = PendingGradient(self.total, self.blank)
+        successor.waiting, self.waiting = self.waiting, None
+        self.backward_id, self.spent = None, True
+        del self.total
+        return successor
+
+    def revealed(self) -> Tensor:
+        if self.spent:
+            raise RuntimeError(_SPENT)
+        self.backward_id = None
+        return self.settled()
 
     def settled(self) -> Tensor:
         if self.waiting is not None:
@@ -54,11 +82,11 @@ class PendingGradient(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = tree_map_only(cls, cls.settled, (args, kwargs or {}))
+        args, kwargs = tree_map_only(cls, cls.revealed, (args, kwargs or {}))
         return func(*args, **kwargs)
 
     __torch_dispatch__ = __torch_function__  # type: ignore[assignment]
 
     def __coerce_same_metadata_as_tangent__(self, _: Any, kind: Any = None) -> Tensor | None:
         """How a compiled backward asks for the plain tensor that it was traced with."""
-        return self.settled() if kind is Tensor else None
+        return self.revealed() if kind is Tensor else None

@@ -37,11 +37,18 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def _cuda_stream(memory: Tensor) -> int | None:
+    return torch._C._cuda_getCurrentRawStream(memory.get_device()) if memory.is_cuda else None
+
+
 @dataclass
 class _Buffer:
     memory: Tensor  # [B, T, capacity, 2, Hkv, D]
     filled: int = 0
     from_replay: bool = field(default_factory=in_backward)
+
+    def __post_init__(self) -> None:
+        self.cuda_stream = _cuda_stream(self.memory)
 
 
 @dataclass
@@ -92,6 +99,9 @@ def _successor(handle: Tensor, grad_enabled: bool, requires_grad: bool) -> _Slot
     slots = _slots(handle)
     if slots.untracked and grad_enabled and not requires_grad:
         raise RuntimeError(_UNTRACKED)
+    # record_stream, which autograd calls too, cannot reach the memory behind a handle.
+    if slots.buffer.cuda_stream != _cuda_stream(slots.buffer.memory):
+        raise RuntimeError("all the layers that share a DepthStream must run on one CUDA stream")
     return replace(slots)
 
 

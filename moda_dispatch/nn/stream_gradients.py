@@ -51,40 +51,32 @@ def out_of_place(attention: Attention, addend: Tensor | None) -> list[Tensor]:
     return [*_run(attention, total, addend), total]
 
 
-def _claim(total: Tensor) -> None:
-    total.untyped_storage().moda_backward = torch._C._current_graph_task_id()  # type: ignore[attr-defined]
-
-
 def zeros(like: Tensor, shape: torch.Size) -> Tensor:
     """The gradient that the last layer starts from."""
     if not ops.is_eager((like,)):
         return like.new_zeros(shape)
-    total = like.new_empty(shape)
-    _claim(total)
-    return PendingGradient(total, blank=True)
-
-
-def _is_private(total: Tensor) -> bool:
-    """Whether no caller can hold the gradient: this backward made it, and returns none."""
-    maker = getattr(total.untyped_storage(), "moda_backward", None)
-    return maker == torch._C._current_graph_task_id() and torch.autograd._is_checkpoint_valid()
+    return PendingGradient(like.new_empty(shape), blank=True)
 
 
 def eager(attention: Attention, addend: Tensor | None, may_wait: bool) -> list[Tensor]:
-    """Like `out_of_place`, but in place where it can be, and through a ledger where that pays."""
+    """Like `out_of_place`, but in place where it can be, and through a ledger where that pays.
+
+    The stream's gradient is a plain tensor unless it `may_wait`.
+    """
     if addend is None:
         return out_of_place(attention, None)
-    pending = addend if isinstance(addend, PendingGradient) else None
-    total = addend if pending is None else pending.total
-    private, call = _is_private(total), attention.call
-    may_wait = may_wait and attention.passes.takes_ledger and attention.covers(total)
-    if private and may_wait and ledger.suits(call):
-        pending = PendingGradient(total) if pending is None else pending
-        return [*_run(attention, total, total, pending.ledger_for(call)), pending]
-    if pending is not None:
-        pending.settled()
-    if private:
-        return [*_run(attention, total, total), total]
-    grads = out_of_place(attention, total)
-    _claim(grads[-1])
-    return grads
+    if isinstance(addend, PendingGradient) and addend.is_private():
+        pending, call = addend.successor(), attention.call
+        takes_ledger = attention.passes.takes_ledger and attention.covers(pending.total)
+        waiting = None
+        if may_wait and takes_ledger and ledger.suits(call):
+            waiting = pending.ledger_for(call)
+        else:
+            pending.settled()
+        grads = _run(attention, pending.total, pending.total, waiting)
+    else:
+        plain = addend.revealed() if isinstance(addend, PendingGradient) else addend
+        *grads, total = out_of_place(attention, plain)
+        pending = PendingGradient(total)
+        may_wait = may_wait and pending.is_private()
+    return [*grads, pending if may_wait else pending.total]

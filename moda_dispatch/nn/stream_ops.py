@@ -86,7 +86,9 @@ def _append_backward(ctx: Any, total: Tensor) -> tuple[Tensor | None, ...]:
     args = (total, handle)
     if isinstance(total, PendingGradient):
         args = (total.complete_from(slot_store.count(handle)), handle)
-    dk, dv = (_next_slot if ops.is_eager(args) else _next_slot_op)(*args).unbind(2)
+    # A view that autograd.grad returned would keep a whole buffer alive for each layer.
+    may_view = ops.is_eager(args) and torch.autograd._is_checkpoint_valid()
+    dk, dv = (_next_slot if may_view else _next_slot_op)(*args).unbind(2)
     return total if ctx.needs_input_grad[0] else None, dk, dv, None, None
 
 
