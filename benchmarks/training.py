@@ -78,7 +78,7 @@ def limit() -> dict[str, Any]:
         contenders.check(peers, inputs[:3], dout)
         auto = {"auto": contenders.ours("auto", inputs, dout)}
         contenders.check(auto, inputs, dout)
-        times = median_ms({x: each.train for x, each in (peers | auto).items()})
+        times = median_ms({x: graphed(each.train) for x, each in (peers | auto).items()})
         fastest, floor = min(times[x] for x in peers), depth_floor_ms(inputs.depth_k)
         ratio = times["auto"] / max(fastest, floor)
         report[name] = times | {"depth floor": floor, "auto / limit": ratio}
