@@ -31,6 +31,13 @@ def shape(name: str, value: Tensor, layout: tuple[str, ...], expected: tuple[int
         )
 
 
+def keys_and_values(k: Any, v: Any, layout: tuple[str, ...]) -> None:
+    """For those that are stored together, and so need one shape."""
+    tensor("k", k, layout)
+    tensor("v", v, layout)
+    shape("v", v, layout, k.shape)
+
+
 def same_device(name: str, value: Tensor, device: torch.device) -> None:
     if value.device != device:
         raise ValueError(f"{name} must be on {device} like the first input, got {value.device}")

@@ -234,11 +234,12 @@ def test_one_cache_cannot_serve_two_places():
         torch.compile(second, backend="eager")(X, cache=cache)
 
 
-@pytest.mark.parametrize("padded_first", [True, False])
+@pytest.mark.parametrize(
+    ("first", "second"), list(itertools.permutations([torch.tensor([0, 2]), None]))
+)
 @torch.no_grad()
-def test_a_cache_needs_its_padding_at_every_step_or_none(padded_first):
+def test_a_cache_needs_its_padding_at_every_step_or_none(first, second):
     layer, cache = MoDAttention(32, 4), KVCache()
-    second, first = (None, torch.tensor([0, 2]))[:: 1 if padded_first else -1]
     layer(X, cache=cache, kv_start=first)
     with pytest.raises(ValueError, match="kv_start: pass the same one at every step"):
         layer(X, cache=cache, kv_start=second)

@@ -9,8 +9,6 @@ from torch import Tensor
 from moda_dispatch import arguments
 from moda_dispatch.nn import slot_store
 
-_LAYOUT = ("B", "T", "Hkv", "D")
-
 
 def _is_writable(memory: Tensor) -> bool:
     if torch.compiler.is_compiling():
@@ -70,9 +68,7 @@ class KVCache:
 
     def extend(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         """Adds [B, T, Hkv, D] keys and values, and returns all of them so far."""
-        arguments.tensor("k", k, _LAYOUT)
-        arguments.tensor("v", v, _LAYOUT)
-        arguments.shape("v", v, _LAYOUT, k.shape)
+        arguments.keys_and_values(k, v, ("B", "T", "Hkv", "D"))
         if torch.is_grad_enabled() and (k.requires_grad or v.requires_grad):
             raise RuntimeError("a KVCache keeps no gradients: use it under torch.no_grad()")
         end = self.length + k.shape[1]

@@ -21,18 +21,17 @@ class PendingGradient(Tensor):
     hook, a sum of branches or a compiled graph sees the whole gradient, and may keep it.
     """
 
-    total: Tensor
+    total: Tensor  # Gone once a successor has taken it over.
     waiting: Ledger | None
     blank: bool  # Whether the waiting slots, or all if there is no ledger, are unwritten zeros.
     backward_id: int | None  # The backward that may add in place; None once others have seen it.
-    spent: bool
 
     def __new__(cls, total: Tensor, blank: bool = False) -> "PendingGradient":
         self: PendingGradient = Tensor._make_wrapper_subclass(
             cls, total.shape, dtype=total.dtype, device=total.device
         )
         self.total, self.waiting, self.blank = total, None, blank
-        self.backward_id, self.spent = torch._C._current_graph_task_id(), False
+        self.backward_id = torch._C._current_graph_task_id()
         return self
 
     def is_private(self) -> bool:
@@ -44,12 +43,12 @@ class PendingGradient(Tensor):
         """Takes over the buffer, to change it. Whoever kept this tensor gets an error."""
         successor = PendingGradient(self.total, self.blank)
         successor.waiting, self.waiting = self.waiting, None
-        self.backward_id, self.spent = None, True
+        self.backward_id = None
         del self.total
         return successor
 
     def revealed(self) -> Tensor:
-        if self.spent:
+        if not hasattr(self, "total"):
             raise RuntimeError(_SPENT)
         self.backward_id = None
         return self.settled()

@@ -32,9 +32,7 @@ class DepthStream:
         """Adds a slot. k and v are [B, T, Hkv, D], or [total, Hkv, D] if packed."""
         _check_stream(stream)
         layout = _SLOT[1:] if isinstance(k, Tensor) and k.ndim == 3 else _SLOT
-        arguments.tensor("k", k, layout)
-        arguments.tensor("v", v, layout)
-        arguments.shape("v", v, layout, k.shape)
+        arguments.keys_and_values(k, v, layout)
         if dtype := arguments.common_dtype({"k": k, "v": v}):
             k, v = k.to(dtype), v.to(dtype)
         if k.ndim == 3:

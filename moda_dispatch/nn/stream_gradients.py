@@ -58,6 +58,15 @@ def zeros(like: Tensor, shape: torch.Size) -> Tensor:
     return PendingGradient(like.new_empty(shape), blank=True)
 
 
+def _in_place(attention: Attention, pending: PendingGradient, may_wait: bool) -> list[Tensor]:
+    call, total = attention.call, pending.total
+    takes_ledger = attention.passes.takes_ledger and attention.covers(total)
+    if may_wait and takes_ledger and ledger.suits(call):
+        return [*_run(attention, total, total, pending.ledger_for(call)), pending]
+    pending.settled()
+    return [*_run(attention, total, total), pending if may_wait else total]
+
+
 def eager(attention: Attention, addend: Tensor | None, may_wait: bool) -> list[Tensor]:
     """Like `out_of_place`, but in place where it can be, and through a ledger where that pays.
 
@@ -66,17 +75,8 @@ def eager(attention: Attention, addend: Tensor | None, may_wait: bool) -> list[T
     if addend is None:
         return out_of_place(attention, None)
     if isinstance(addend, PendingGradient) and addend.is_private():
-        pending, call = addend.successor(), attention.call
-        takes_ledger = attention.passes.takes_ledger and attention.covers(pending.total)
-        waiting = None
-        if may_wait and takes_ledger and ledger.suits(call):
-            waiting = pending.ledger_for(call)
-        else:
-            pending.settled()
-        grads = _run(attention, pending.total, pending.total, waiting)
-    else:
-        plain = addend.revealed() if isinstance(addend, PendingGradient) else addend
-        *grads, total = out_of_place(attention, plain)
-        pending = PendingGradient(total)
-        may_wait = may_wait and pending.is_private()
-    return [*grads, pending if may_wait else pending.total]
+        return _in_place(attention, addend.successor(), may_wait)
+    plain = addend.revealed() if isinstance(addend, PendingGradient) else addend
+    *grads, total = out_of_place(attention, plain)
+    pending = PendingGradient(total)
+    return [*grads, pending if may_wait and pending.is_private() else total]
