@@ -90,6 +90,19 @@ def _fills_the_gpu(call: DepthCall) -> bool:
     return call.q.shape[0] * call.q.shape[1] >= _WORKERS * describe(call.q.device).sms
 
 
+def kernel_inputs(call: DepthCall) -> kernels.Inputs:
+    slots = slot_view(call.depth_k), slot_view(call.depth_v)
+    bias, base_2_cap = dense(call.depth_bias), cap(call.softcap, math.log2(math.e))
+    return kernels.Inputs(view(call.q), *slots, bias, call.cu_seqlens_q, base_2_cap)
+
+
+def kernel_grads(upstream: Upstream, to: Targets) -> kernels.Grads:
+    out, lse, dout, dlse = upstream
+    rows = (view(out), lse, view(dout), dense(dlse), view(to.dq), to.bias_rows)
+    slots = map(slot_view, (to.keys, to.values, to.vectors, to.coefficients))
+    return kernels.Grads._make((*rows, *slots))
+
+
 def _launch(
     name: DepthKernel,
     call: DepthCall,
@@ -107,16 +120,13 @@ def _launch(
     tiles = tiles or depth_tiles(only_reads, call.q.itemsize, head_size, height)
     row_tiles = ceil_div(height, tiles.rows)
     programs = batch * ceil_div(tokens, chunk) * kv_heads // pack * row_tiles
-    slots = slot_view(call.depth_k), slot_view(call.depth_v)
-    bias, base_2_cap = dense(call.depth_bias), cap(call.softcap, math.log2(math.e))
-    inputs = kernels.Inputs(view(call.q), *slots, bias, call.cu_seqlens_q, base_2_cap)
     config = kernels.Config(
         *constants(dim, call.v_dim, precision(call.q.dtype, head_size)),
         *constants(tiles.rows, tiles.keys, chunk > 1, pack, adds_to_dq, not call.q.is_cpu),
         *constants(not (call.q.is_cpu or torch.version.hip), eight_bit.holds(call)),
     )
-    args += (inputs, config, call.scale, sequence_count(call), tokens, call.current_depth * pack)
-    args += (chunk, kv_heads, group, row_tiles)
+    args += (kernel_inputs(call), config, call.scale, sequence_count(call), tokens)
+    args += (call.current_depth * pack, chunk, kv_heads, group, row_tiles)
     if queue is None:
         args += (None, None, None)
     else:
@@ -168,12 +178,9 @@ def targets_for(
 def launch_backward(
     call: DepthCall, upstream: Upstream, to: Targets, tiles: Tiles | None, queue: Queue | None
 ) -> None:
-    out, lse, dout, dlse = upstream
     options = {"only_reads": to.keys is None, "adds_to_dq": to.adds_to_dq}
     pack = _pack(call, to.keys is None or queue is not None)
-    rows = (view(out), lse, view(dout), dense(dlse), view(to.dq), to.bias_rows)
-    slots = map(slot_view, (to.keys, to.values, to.vectors, to.coefficients))
-    args = (kernels.Grads._make((*rows, *slots)), to.place, to.width)
+    args = (kernel_grads(upstream, to), to.place, to.width)
     _launch("backward", call, tiles, queue, pack, *args, **options)
 
 

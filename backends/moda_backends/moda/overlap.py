@@ -19,8 +19,10 @@ from moda_backends.core.tensors import ceil_div
 from moda_backends.moda import depth, eight_bit
 from moda_backends.moda.call import DepthGrads, MoDACall, Upstream, empty_results, typical_keys
 from moda_backends.moda.kernels import overlap as kernels
+from moda_backends.moda.tiles import HOPPER_HEAD_SIZE, HOPPER_QUERIES
 from moda_backends.triton_common.launch import view
 from moda_backends.triton_common.launch_cache import cached, start
+from moda_backends.triton_common.support import has_known_gluon
 from moda_backends.triton_common.tiles import head_rows
 
 Result = TypeVar("Result")
@@ -130,13 +132,49 @@ def _merge(out: Tensor, sequence_lse: Tensor, depth_out: Tensor, depth_lse: Tens
     return lse
 
 
+def _suits_hopper_kernels(call: depth.DepthCall, *written: Tensor | None) -> bool:
+    """Gluon is experimental and has no interpreter. Bulk copies need rows aligned to 16 bytes."""
+    dim = call.q.shape[3]
+    if call.q.is_cpu or not has_known_gluon() or call.q.itemsize != 2:
+        return False
+    slots = (call.depth_k, None if eight_bit.holds(call) else call.depth_v, *written)
+    small = call.group <= HOPPER_QUERIES and dim == call.v_dim <= HOPPER_HEAD_SIZE
+    return small and all(x is None or _is_aligned(x) for x in slots)
+
+
+def _is_aligned(slots: Tensor) -> bool:
+    *outer, inner = slots.stride()
+    whole = all(x > 0 and x * slots.itemsize % 16 == 0 for x in outer)
+    return whole and inner == 1 and slots.data_ptr() % 16 == 0
+
+
+@cached
+def _depth_forward(call: depth.DepthCall, out: Tensor, lse: Tensor, queue: depth.Queue) -> None:
+    if _suits_hopper_kernels(call):
+        from moda_backends.moda import hopper_depth
+
+        hopper_depth.forward(call, out, lse, queue)
+    else:
+        depth.launch_forward(call, out, lse, None, None, queue)
+
+
+@cached
+def _depth_backward(
+    call: depth.DepthCall, upstream: Upstream, to: depth.Targets, queue: depth.Queue
+) -> None:
+    if _suits_hopper_kernels(call, to.keys, to.values):
+        from moda_backends.moda import hopper_depth
+
+        hopper_depth.backward(call, upstream, to, queue)
+    else:
+        depth.launch_backward(call, upstream, to, None, queue)
+
+
 def forward(
     call: MoDACall, sequence_part: Callable[[], tuple[Tensor, Tensor]]
 ) -> tuple[Tensor, Tensor]:
     part = empty_results(call)
-    depth_part = functools.partial(
-        depth.launch_forward, depth.DepthCall.of(call), *part, None, None
-    )
+    depth_part = functools.partial(_depth_forward, depth.DepthCall.of(call), *part)
     out, lse = _together(call, _work(call), depth_part, sequence_part)
     return out, _merge(out, lse, *part)
 
@@ -149,7 +187,7 @@ def backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     targets = depth.targets_for(call, upstream, grads, None)
     slots = depth.DepthCall.of(call)
-    depth_part = functools.partial(depth.launch_backward, slots, upstream, targets, None)
+    depth_part = functools.partial(_depth_backward, slots, upstream, targets)
     dq, dk, dv = _together(
         call, _work(call, True, grads.keys is not None), depth_part, sequence_part
     )

@@ -19,6 +19,8 @@ FUSED_HEAD_SIZE = 64
 FUSED_FORWARD, FUSED_BACKWARD = Tiles(64, 64, 4, 3, 128), Tiles(64, 64, 4, 3, 168)
 FUSED_KEYS = 4096  # Over more keys, the fused kernels' small tiles lose more than fusing saves.
 FUSED_THIN_GROUP = 2  # Groups this small waste most of a depth tile, so they fuse at any length.
+# The most that a job of the depth kernels for Hopper can take.
+HOPPER_QUERIES, HOPPER_HEAD_SIZE = 8, 128
 
 
 @functools.cache

@@ -36,6 +36,17 @@ def _filler(expression: str) -> Callable[[list[Any], list[Any]], Any]:
     return filler
 
 
+class _Address(int):
+    data_ptr = int.__int__  # all that a launch asks of a descriptor's tensor
+
+
+def _moved(kind: type, fields: dict[str, Any], address: int) -> Any:
+    """A descriptor for bulk copies, without its constructor's checks, which the key repeats."""
+    descriptor: Any = object.__new__(kind)
+    descriptor.__dict__ = {**fields, "base": _Address(address)}
+    return descriptor
+
+
 class _Recording(TorchFunctionMode):
     """Tensors are known by their number: first the inputs, then the allocations."""
 
@@ -66,6 +77,9 @@ class _Recording(TorchFunctionMode):
                 number = self.numbers.get(id(value))
                 self.complete &= number is not None
                 return f"tensors[{number}]"
+            if type(value).__name__ == "TensorDescriptor":  # Importing it would import Triton.
+                fixed.append(functools.partial(_moved, type(value), vars(value) | {"base": None}))
+                return f"fixed[{len(fixed) - 1}]({expression(value.base)})"
             if isinstance(value, tuple):
                 start, parts = len(fixed), ",".join(map(expression, value))
                 if "tensors" in parts:

@@ -70,6 +70,13 @@ def finish(row_max: tl.tensor, total: tl.tensor, acc: tl.tensor) -> tuple[tl.ten
 
 
 @triton.jit
+def terms(lse: tl.tensor, delta: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """An empty row gets a base-2 lse of +inf and a delta of 0, so that its gradients are zero."""
+    empty = lse == float("-inf")
+    return tl.where(empty, float("inf"), lse * LOG2_E), tl.where(empty, 0.0, delta)
+
+
+@triton.jit
 def row_terms(
     out: tl.tensor,
     dout: tl.tensor,
@@ -78,16 +85,12 @@ def row_terms(
     index: tl.tensor,
     live: tl.tensor,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """What the backward needs of each query row: its base-2 lse, and delta = dout.out - dlse.
-
-    An empty row gets an lse of +inf and a delta of 0, so that all of its gradients are zero.
-    """
+    """What the backward needs of each query row: its base-2 lse, and delta = dout.out - dlse."""
     natural = tl.load(lse + index, mask=live, other=float("-inf"))
     delta = tl.sum(out.to(tl.float32) * dout.to(tl.float32), 1)
     if dlse is not None:
         delta -= tl.load(dlse + index, mask=live, other=0.0)
-    empty = natural == float("-inf")
-    return tl.where(empty, float("inf"), natural * LOG2_E), tl.where(empty, 0.0, delta)
+    return terms(natural, delta)
 
 
 @triton.jit

@@ -11,12 +11,26 @@ from torch import Tensor
 from moda_backends.core import private
 from moda_backends.core.gpu import describe
 
-OLDEST_TRITON = (3, 6)
+OLDEST_TRITON, NEWEST_GLUON = (3, 6), (3, 9)
 MAX_HEAD_SIZE = 256
 # Positions and program numbers are 32-bit; memory offsets are not.
 MAX_TOKENS = 2**28
 MAX_QUERY_ROWS = 2**31 - 1
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+
+
+def _version() -> tuple[int, ...]:
+    import triton
+
+    return tuple(map(int, triton.__version__.split(".")[:2]))
+
+
+@functools.cache
+def has_known_gluon() -> bool:
+    """Gluon's names change between releases of Triton, and it has no interpreter."""
+    import triton
+
+    return _version() <= NEWEST_GLUON and not triton.knobs.runtime.interpret
 
 
 def _driver_objection(version: tuple[int, ...]) -> str | None:
@@ -42,7 +56,7 @@ def _device_objection(device: torch.device, bfloat16: bool) -> str | None:
         import triton
     except Exception as error:  # A broken install can raise anything.
         return f"Triton cannot be imported ({error}): {install}"
-    if (version := tuple(map(int, triton.__version__.split(".")[:2]))) < OLDEST_TRITON:
+    if (version := _version()) < OLDEST_TRITON:
         return f"Triton {triton.__version__} is too old: {install}"
     interpreted = triton.knobs.runtime.interpret
     if device.type != "cuda" and not (device.type == "cpu" and interpreted):

@@ -188,16 +188,6 @@ def _load_slots(inputs: Inputs, place: _Chunk, start: tl.tensor, c: Config) -> _
     return _Tile(start, keys, values, k_scale, v_scale)
 
 
-@triton.constexpr_function
-def _gain(dtype: tl.dtype, in_eight_bits: bool) -> float:
-    return eight_bit.gain(dtype) if in_eight_bits else 1.0
-
-
-@triton.constexpr_function
-def _unit(dtype: tl.dtype, in_eight_bits: bool) -> float:
-    return eight_bit.unit(dtype) if in_eight_bits else 1.0
-
-
 @triton.jit
 def _load_rows(view: View, place: _Chunk, rows: _Rows, DIM: tl.constexpr) -> tl.tensor:
     return load_tile(view, row_pointers(view, place.batch, rows.token, rows.head), rows.live, DIM)
@@ -208,7 +198,7 @@ def _products(rows: tl.tensor, slots: tl.tensor, scale: tl.tensor, c: Config) ->
     if c.EIGHT_BIT:
         rows = (rows.to(tl.float32) * eight_bit.gain(rows.dtype)).to(rows.dtype)
     products = tl.dot(rows, tl.trans(slots), input_precision=c.PRECISION)
-    return products * (scale * _unit(rows.dtype, c.EIGHT_BIT))
+    return products * (scale * eight_bit.unit(rows.dtype, c.EIGHT_BIT))
 
 
 @triton.jit
@@ -245,8 +235,8 @@ def _forward(job: tl.tensor, to: Results, inputs: Inputs, sizes: _Sizes, c: Conf
     place = _chunk(job, inputs, sizes, c)
     rows = _rows(place, job % sizes.row_tiles, sizes, c)
     queries = _load_rows(inputs.q, place, rows, c.DIM)
-    gain: tl.constexpr = _gain(queries.dtype, c.EIGHT_BIT)
-    unit: tl.constexpr = _unit(queries.dtype, c.EIGHT_BIT)
+    gain: tl.constexpr = eight_bit.gain(queries.dtype, c.EIGHT_BIT)
+    unit: tl.constexpr = eight_bit.unit(queries.dtype, c.EIGHT_BIT)
     if to.sequence_lse is None:
         row_max, total, acc = softmax.start(c.ROWS, padded(c.V_DIM))
     else:
@@ -340,8 +330,8 @@ def _backward(
     place, row_tile, scale = _chunk(job, inputs, sizes, c), job % sizes.row_tiles, sizes.scale
     rows = _rows(place, row_tile, sizes, c)
     up = _upstream(grads, inputs.q, place, rows, c)
-    gain: tl.constexpr = _gain(up.queries.dtype, c.EIGHT_BIT)
-    dq_scale = scale * _unit(up.queries.dtype, c.EIGHT_BIT)
+    gain: tl.constexpr = eight_bit.gain(up.queries.dtype, c.EIGHT_BIT)
+    dq_scale = scale * eight_bit.unit(up.queries.dtype, c.EIGHT_BIT)
     if c.ADD_TO_DQ:
         dqueries = _load_rows(grads.dq, place, rows, c.DIM).to(tl.float32) * (1.0 / dq_scale)
     else:

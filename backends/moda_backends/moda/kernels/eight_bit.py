@@ -7,14 +7,16 @@ _LARGEST = tl.constexpr(127)
 
 
 @triton.constexpr_function
-def gain(dtype: tl.dtype) -> float:
+def gain(dtype: tl.dtype, in_eight_bits: bool = True) -> float:
     """Multiplies the other operand of `integers`, to keep their products in float32's range."""
-    return 2.0**80 if dtype == tl.bfloat16 else 1.0
+    return 2.0**80 if in_eight_bits and dtype == tl.bfloat16 else 1.0
 
 
 @triton.constexpr_function
-def unit(dtype: tl.dtype) -> float:
+def unit(dtype: tl.dtype, in_eight_bits: bool) -> float:
     """Turns such a product, times the slot's scale, into the true one."""
+    if not in_eight_bits:
+        return 1.0
     return (2.0**53 if dtype == tl.bfloat16 else 2.0**24 if dtype == tl.float16 else 1.0) / 127
 
 

@@ -29,7 +29,7 @@ def may_work(queue: tl.tensor, sms: tl.tensor, ON_A_GPU: tl.constexpr) -> tl.ten
     else:
         sm = tl.program_id(0)
     cell = queue + _STANDINGS + sm % _MOST_SMS
-    standing = tl.zeros_like(sm) + _TAKEN
+    standing = sm * 0 + _TAKEN
     if sms > 0:
         standing = tl.atomic_cas(cell, _NEW, _DECIDING, sem="relaxed")
         if standing == _NEW:
