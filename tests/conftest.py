@@ -1,4 +1,5 @@
 import os
+from unittest import mock
 
 import pytest
 import torch
@@ -52,6 +53,17 @@ def private_registry(monkeypatch):
     monkeypatch.setattr(moda.REGISTRY, "backends", dict(moda.REGISTRY.backends))
     monkeypatch.setattr(moda.REGISTRY, "added", [])
     monkeypatch.setattr(moda.REGISTRY, "warned", False)
+
+
+@pytest.fixture
+def overlapping(monkeypatch):
+    """Even the smallest call runs its depth part beside its sequence part."""
+    from moda_backends.moda import hiding, overlap
+
+    monkeypatch.setattr(hiding, "LEAST_SAVING", -torch.inf)
+    monkeypatch.setattr(overlap, "SHORT", 0)
+    with mock.patch.object(overlap, "_together", wraps=overlap._together) as spy:
+        yield spy
 
 
 @pytest.fixture

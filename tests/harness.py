@@ -16,6 +16,8 @@ DEVICE = "cuda" if ON_GPU else "cpu"
 HALF = torch.bfloat16 if ON_GPU else torch.float16
 INPUTS = ("q", "k", "v", "depth_k", "depth_v", "depth_bias")
 needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
+ON_HOPPER = ON_GPU and torch.cuda.get_device_capability() == (9, 0)
+needs_hopper = pytest.mark.skipif(not ON_HOPPER, reason="needs an H100 or H200")
 
 # These must run every case. The vendors' engines may object, and test_engines.py pins down when.
 COMPLETE = ("torch", "triton")

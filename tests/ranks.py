@@ -1,6 +1,7 @@
 """Runs a function on real processes, and gathers what each returns."""
 
 import datetime
+import faulthandler
 import os
 
 import torch
@@ -13,6 +14,7 @@ SLOW_IMPORTS = ["torch._dynamo", "torch.distributed.fsdp", "torch.distributed.te
 
 
 def _worker(rank, ranks, function, folder, backend):
+    faulthandler.enable()
     torch.set_num_threads(1)
     if not torch.cuda.is_available():
         interpreter.enable()

@@ -31,6 +31,7 @@ def test_fails_on_a_mismatch(factor, monkeypatch, capsys):
     right = moda.REGISTRY.backends["torch"]
     wrong = Backend("torch", lambda call: (right.run(call)[0] * factor, None), right.objections)
     monkeypatch.setattr(moda.REGISTRY, "backends", {"torch": wrong})
+    monkeypatch.setattr(moda.REGISTRY, "estimates", lambda call: {})
     monkeypatch.setenv("MODA_BACKEND", "torch")
     assert main() == 1
     assert "MISMATCH" in capsys.readouterr().out

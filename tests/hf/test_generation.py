@@ -68,7 +68,7 @@ def test_compiled_chunks_of_a_prompt(name):
     model(IDS[:, :5], PADDING[:, :5], past_key_values=cache)
     logits = step(IDS[:, 5:], PADDING, past_key_values=cache).logits
     assert_same(logits, model(IDS, PADDING).logits[:, 5:])
-    if name == "ours":
+    if name == "ours" and IDS.is_cpu:  # A GPU's assertion would end the process's use of it.
         with pytest.raises(RuntimeError, match=r"cached \+ new tokens"):
             step(IDS[:, :2], PADDING, past_key_values=cache)
 

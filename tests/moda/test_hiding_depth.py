@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 
-from moda_backends.moda import fused, overlap
+from moda_backends.moda import depth, fused, hiding, overlap
 from moda_dispatch import moda_attention
 from tests import models
 from tests.harness import (
@@ -19,6 +19,7 @@ from tests.harness import (
     Expected,
     check,
     needs_gpu,
+    needs_hopper,
     skip_if_it_objects,
     upstream_gradients,
     validated,
@@ -74,9 +75,9 @@ def without_data(tokens, heads, slots):
 @pytest.mark.parametrize(
     ("shape", "is_fused"),
     [
-        ((4096, 64, 64), True),
+        ((1024, 64, 64), True),
         ((16384, 64, 4), False),
-        ((16384, 16, 4), True),  # a thin group
+        ((4096, 16, 4), True),
         ((16384, 16, 64), False),  # overlapped instead
     ],
 )
@@ -85,20 +86,13 @@ def test_when_the_forward_is_fused(shape, is_fused):
     assert fused.suits_forward(call) == is_fused and fused.suits_forward(call._replace(window=64))
 
 
-@pytest.fixture
-def overlapping(monkeypatch):
-    for name in ("LEAST_BYTES", "LEAST_TIMES_Q", "LEAST_KEYS", "SHORT"):
-        monkeypatch.setattr(overlap, name, 0)
-    with mock.patch.object(overlap, "_together", wraps=overlap._together) as spy:
-        yield spy
-
-
 SMALL = Case(tq=300 if ON_GPU else 5, heads=8, kv_heads=4, slots=9, bias=True)
 OVERLAPPED = {
     "default": SMALL,
     "lse, unused slots": replace(SMALL, lse=True, current_depth=4, layout="outer"),
     "a group of 3": replace(SMALL, heads=6, kv_heads=2, dim=128),
     "a group of 40": replace(SMALL, batch=1, heads=40, kv_heads=1),
+    "misaligned": replace(SMALL, batch=1, layout="misaligned"),
     "rows with no key": replace(SMALL, tk=2, dtype=torch.float32, dim=24, v_dim=8),
     "packed": replace(SMALL, cu_q=(0, 0, 2, SMALL.tq - 1)),
 }
@@ -114,6 +108,32 @@ def test_overlapped(backend, name, overlapping):
     assert overlapping.call_count >= 2
 
 
+# On Hopper, these take each tile of the kernels in Gluon, with more jobs than warps.
+MANY_JOBS = replace(SMALL, tq=400, slots=35)
+IN_GLUON = {
+    "no group": replace(MANY_JOBS, heads=8, kv_heads=8, bias=False, dtype=torch.float16),
+    "one slot": replace(MANY_JOBS, current_depth=1, dim=128, lse=True),
+    "a group of 3": replace(MANY_JOBS, heads=12, dim=56, softcap=2.0, layout="outer"),
+    "a group of 5": replace(MANY_JOBS, heads=15, kv_heads=3, dim=72, layout="sliced"),
+    "a group of 8": replace(MANY_JOBS, heads=32, slots=70, current_depth=65),
+    "packed": replace(MANY_JOBS, heads=16, dim=128, cu_q=(0, 0, 150, 370), lse=True),
+}
+
+
+@needs_hopper
+@pytest.mark.parametrize("name", IN_GLUON)
+def test_the_kernels_for_hopper(name, overlapping, deterministic):
+    with mock.patch.object(depth, "_launch", side_effect=AssertionError):
+        check("triton", IN_GLUON[name])
+
+
+@needs_hopper
+@pytest.mark.parametrize(("group", "dim"), [(2, 64), (2, 128), (3, 80), (8, 64)])
+def test_the_kernels_for_hopper_fill_a_ledger(group, dim, overlapping):
+    with mock.patch.object(depth, "_launch", side_effect=AssertionError):
+        Model(first=30, layers=5, shape=(2, 200, 4, dim), group=group, dtype=HALF).check()
+
+
 def test_overlapped_with_a_ledger(overlapping):
     assert Model(first=17, layers=2, shape=(1, 2, 4, 16)).check() == []
     assert overlapping.call_count == 4
@@ -123,7 +143,7 @@ def test_overlapped_with_a_ledger(overlapping):
     ("shape", "pays"),
     [
         ((16384, 16, 64), True),
-        ((2048, 16, 64), False),  # bound by the host
+        ((1024, 16, 64), False),  # It saves less than its launches are worth.
         ((16384, 256, 64), False),  # q is too large to merge
     ],
 )
@@ -144,8 +164,8 @@ def test_overlapping_is_deterministic(overlapping, deterministic, monkeypatch):
 
     model.check()
     first = gradients()
-    for share in (1 / 100, 1 / 3, 1.0) * 6:
-        monkeypatch.setattr(overlap.Work, "share", share)
+    for sms in (2, 44, 132) * 6:
+        monkeypatch.setattr(hiding.Costs, "sms", sms)
         assert all(map(torch.equal, gradients(), first))
     monkeypatch.setattr(overlap, "SHORT", torch.inf)
     monkeypatch.setattr(overlap, "_gpu_waits_for_host", lambda *_: True)

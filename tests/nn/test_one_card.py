@@ -53,7 +53,17 @@ def pipelined():
     return {name: weight.grad for name, weight in model.stack.named_parameters()}
 
 
+def gather(shard, ranks, name):
+    """DTensor's own all-gather crashes gloo on a GPU's tensors (pytorch#152645)."""
+    gathered = shard.new_empty(ranks * len(shard), *shard.shape[1:])
+    group = dist.distributed_c10d._resolve_process_group(name) if isinstance(name, str) else name
+    dist.all_gather_into_tensor(gathered, shard.contiguous(), group)
+    return gathered
+
+
 def everything(folder):
+    if dist.get_backend() == "gloo":
+        torch.library.impl("_c10d_functional::all_gather_into_tensor", DEVICE, gather)
     with mock.patch.object(overlap, "pays", return_value=True):
         results = {name: sharded(name) for name in LAYOUTS}
         # gloo cannot send a GPU's tensors, nor send to its own rank as PyTorch 2.11's stages do.

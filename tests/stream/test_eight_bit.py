@@ -17,6 +17,7 @@ from tests.harness import (
     Case,
     Expected,
     differentiate,
+    needs_hopper,
     skip_if_it_objects,
 )
 from tests.stream.test_ledger import MODES
@@ -102,6 +103,18 @@ def check(backend, case):
 @pytest.mark.parametrize("name", CASES)
 def test_every_backend_matches_the_rounded_slots(backend, name):
     check(backend, CASES[name])
+
+
+@pytest.mark.parametrize("name", ["default", "float16", "packed", "wide heads"])
+def test_overlapped(name, overlapping):
+    check("triton", CASES[name])
+    assert overlapping.call_count == 2
+
+
+@needs_hopper
+@pytest.mark.parametrize("dim", [64, 128])
+def test_overlapped_with_more_jobs_than_warps(dim, overlapping):
+    check("triton", Case(tq=900, heads=16, kv_heads=8, dim=dim, slots=21, bias=True))
 
 
 def test_with_a_tokens_heads_packed_together(monkeypatch):

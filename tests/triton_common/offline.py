@@ -90,6 +90,7 @@ def compiling_for(gpu):
     with (
         mock.patch.object(triton.JITFunction, "run", compile_only),
         mock.patch.object(sequence, "describe", lambda device: gpu),
+        mock.patch.object(overlap, "describe", lambda device: gpu),
         mock.patch.object(hstu, "describe", lambda device: gpu),
         mock.patch.object(gla, "describe", lambda device: gpu),
     ):
@@ -240,9 +241,10 @@ def every_option():
     train(make_call(72, torch.float16, batch=1, group=3, **packed))
     call = make_call(16, torch.float16, kv_start=index, kv_end=index.long(), depth_chunk=32)
     train(call)
-    through_a_stream(make_call(72, torch.float16, batch=1, group=3, **packed))
     through_a_stream(make_call(64, torch.bfloat16), overlapped=True)
     through_a_stream(make_call(64, torch.bfloat16), in_eight_bits=True)
+    eight_bits = make_call(72, torch.float16, batch=1, group=3, **packed)
+    through_a_stream(eight_bits, in_eight_bits=True, overlapped=True)
     slots_with_less(call.k)
     norm_and_rotate(call.q)
     offsets.divide(index, 9, 512)
@@ -256,7 +258,7 @@ def every_option():
     on_pages(72, torch.float16, 512, 24, batch=1, cu_seqlens_q=index)
     sinks.add(out, lse, bias, index)
     sinks.gradient_rows(Upstream(out, lse, out, lse), bias)
-    train_overlapped(make_call(64, torch.float16, batch=1, group=3, **packed))
+    train_overlapped(make_call(20, torch.float16, batch=1, group=3, **packed))  # not in Gluon
     train_gla(24, torch.float16, 4, states=True, offsets=index)
     train_gla(24, torch.bfloat16, 0, tokens=1, states=True)
     train_hstu(hstu_call(24, torch.bfloat16, targets=True))

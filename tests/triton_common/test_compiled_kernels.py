@@ -56,6 +56,8 @@ def test_every_tile_fits_in_shared_memory(target):
 def test_every_option_compiles(target):
     kernels = compile_for(target, "binary", "every_option", *["usual_sizes"] * (target == "sm90"))
     assert max(x["shared"] for x in kernels) <= SHARED_MEMORY[target]
+    for_hopper = {"moda.hopper_depth.forward", "moda.hopper_depth.backward"}
+    assert (for_hopper <= {x["name"] for x in kernels}) == (target == "sm90")
 
 
 @pytest.mark.parametrize(

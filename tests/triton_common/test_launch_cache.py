@@ -64,7 +64,7 @@ def launcher(kernel, then=lambda out: out):
 
     def checked(first, second, tile=16):
         out = launch(Pair(first, second), tile)
-        strided = (first.data_ptr(), 0, *first.stride())
+        strided = (first.data_ptr(), 0, *first.stride(), mock.ANY)
         last = second.data_ptr() if second.is_contiguous() else mock.ANY
         assert kernel.launches[-1] == [out.numel(), out.data_ptr(), *strided, last, len(out), tile]
         assert out.shape == first.shape and out.dtype == first.dtype
@@ -81,6 +81,20 @@ def test_the_third_call_skips_triton_and_has_its_own_tensors(kernel):
     launch = launcher(kernel)
     results = [launch(fresh(), fresh()) for _ in range(5)]
     assert kernel.through_triton == 2 and len({x.data_ptr() for x in results}) == 5
+
+
+def test_a_descriptor_follows_its_tensor(kernel):
+    from triton.tools.tensor_descriptor import TensorDescriptor
+
+    @launch_cache.cached
+    def launch(x):
+        launch_cache.start(kernel, 1, TensorDescriptor.from_tensor(x, [1, 2, 8]), 0, 0, 0, TILE=1)
+
+    tensors = [fresh() for _ in range(4)]
+    for x in tensors:
+        launch(x)
+    assert [x[1].base.data_ptr() for x in kernel.launches] == [x.data_ptr() for x in tensors]
+    assert kernel.through_triton == 2 and kernel.launches[-1][1].shape == x.shape
 
 
 def test_tensors_that_were_the_same_need_not_stay_so(kernel):

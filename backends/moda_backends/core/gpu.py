@@ -10,6 +10,7 @@ class Gpu(NamedTuple):
     capability: int  # 90 for NVIDIA's sm90; 0 for AMD
     shared_memory: int  # bytes that one block may use
     sms: int  # streaming multiprocessors
+    bus: float = 3e6  # bytes that it copies in a microsecond; an H100's by default
 
 
 # What Triton's interpreter pretends to be, so that CPU tests cover the tiles that ship.
@@ -27,4 +28,6 @@ def describe(device: torch.device) -> Gpu:
         properties.major * 10 + properties.minor,
         properties.shared_memory_per_block_optin,
         properties.multi_processor_count,
+        # Two transfers a cycle, in kHz and bits. A copy reaches nine tenths of that peak.
+        0.9 * properties.memory_clock_rate * properties.memory_bus_width / 4e3 or HOPPER.bus,
     )

@@ -36,7 +36,7 @@ def _work_dtype(call: GLACall) -> torch.dtype:
 
 
 def _gate(g: Tensor | None) -> View | None:
-    return None if g is None else View(g, *(*g.stride(), 0)[:4])
+    return None if g is None else View._make((g, *(*g.stride(), 0)[:4], ()))
 
 
 def _state(state: Tensor | None) -> View | None:

@@ -23,7 +23,7 @@ from moda_backends.triton_common.launch import (
 from moda_backends.triton_common.launch_cache import cached, start
 from moda_backends.triton_common.tiles import Tiles
 
-_WORKERS = 20  # for each SM: more than fit
+WORKERS = 20  # for each SM: more than fit
 
 
 class DepthCall(NamedTuple):
@@ -87,7 +87,7 @@ def _pack(call: DepthCall, wanted: bool) -> int:
 
 def _fills_the_gpu(call: DepthCall) -> bool:
     """Whether there is a job for every warp, even with a token's heads packed into one."""
-    return call.q.shape[0] * call.q.shape[1] >= _WORKERS * describe(call.q.device).sms
+    return call.q.shape[0] * call.q.shape[1] >= WORKERS * describe(call.q.device).sms
 
 
 def kernel_inputs(call: DepthCall) -> kernels.Inputs:
@@ -131,7 +131,7 @@ def _launch(
         args += (None, None, None)
     else:
         args += (queue.jobs, programs, queue.sms)
-        programs = min(programs, _WORKERS * describe(call.q.device).sms)
+        programs = min(programs, WORKERS * describe(call.q.device).sms)
     start(getattr(kernels, name), programs, *args, num_warps=tiles.warps, num_stages=tiles.stages)
 
 

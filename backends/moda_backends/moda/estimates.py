@@ -3,14 +3,15 @@
 It is plain arithmetic on sizes, so that `torch.compile` guards only on which backend wins.
 """
 
+import functools
 import math
 import operator
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
-from moda_backends.core import private
+from moda_backends.core import gpu, private
 from moda_backends.core.gpu import describe
 from moda_backends.core.tensors import ceil_div
 from moda_backends.moda.call import MoDACall, sequence_count
@@ -33,7 +34,7 @@ HOPPER = {
     "cudnn": Costs(447, 596, 7.2, 1160),
     "torch_flash": Costs(303, 366, 10.4, 950),  # It leaves Hopper's wgmma unused.
 }
-BYTES_A_MICROSECOND = 3e6
+PADDING_PASSES = 12  # for the copies that widen heads to a size that flash-attn 4 takes
 SLOT_PASSES = 2.0  # Of two reads and a write, one hides under the sequence part.
 DEPTH_KERNEL_PASSES = 13.3  # over q's bytes. The fused kernels have them in registers already.
 HOST_WITHOUT_DEPTH = 0.75  # as a share of `Costs.host`
@@ -69,9 +70,9 @@ def _has_flash_4(device: torch.device) -> bool:
 
 
 @private.constant
-def _gpu(device: torch.device) -> tuple[int, int]:
-    capability, _, sms = describe(device)
-    return capability, sms
+def _gpu(device: torch.device) -> tuple[int, int, float]:
+    capability, _, sms, bus = describe(device)
+    return capability, sms, bus if capability == 90 else gpu.HOPPER.bus  # which SLOWDOWN scales
 
 
 def microseconds(call: MoDACall, backends: Iterable[str]) -> dict[str, float]:
@@ -80,11 +81,8 @@ def microseconds(call: MoDACall, backends: Iterable[str]) -> dict[str, float]:
     """
     if _must_serve_every_size(call):
         return dict.fromkeys(backends, math.inf)
-    capability, sms = _gpu(call.q.device)
     (batch, tokens, heads, dim), (_, _, kv_heads, v_dim) = call.q.shape, call.v.shape
-    # A compiler may as well fix the head sizes.
-    dim, v_dim = max(operator.index(dim), _NARROW), max(operator.index(v_dim), _NARROW)
-    packed, itemsize, size = max(sequence_count(call), 1), call.q.itemsize, max(dim, v_dim)
+    packed = max(sequence_count(call), 1)
     queries = tokens / packed
     keys = call.k_total / (1 if call.cu_seqlens_k is None else packed)
     seen = keys - min(queries, keys) / 2 if call.causal else keys
@@ -92,29 +90,45 @@ def microseconds(call: MoDACall, backends: Iterable[str]) -> dict[str, float]:
         seen = min(seen, float(call.window * (1 if call.causal else 2)))
     if call.causal or call.window is not None:
         seen += _TILE / 2  # Tiles on the mask's edge are computed whole.
+    dims = operator.index(dim), operator.index(v_dim)  # A compiler may as well fix them.
+    sizes = batch * packed, queries, keys, seen, heads, kv_heads, *dims, call.q.itemsize
+    slots = None if call.depth_k is None else call.current_depth
+    device = *_gpu(call.q.device), _has_flash_4(call.q.device)
+    times: Any = _times if torch.compiler.is_compiling() else _remembered_times
+    return dict(times(tuple(backends), *device, slots, *sizes))
 
-    rows, pair = batch * tokens * heads, (dim + v_dim) * itemsize
-    sequence_bytes = (rows + batch * packed * keys * kv_heads) * pair
-    slot_bytes = SLOT_PASSES * batch * tokens * kv_heads * call.current_depth * pair
-    has_depth = call.depth_k is not None
+
+def _times(
+    backends: tuple[str, ...], capability: int, sms: int, bus: float, has_flash_4: bool,
+    slots: int | None, sequences: int, queries: float, keys: float, seen: float, heads: int,
+    kv_heads: int, dim: int, v_dim: int, itemsize: int,
+) -> dict[str, float]:  # fmt: skip
+    size, rows = max(dim, v_dim, _NARROW), sequences * queries * heads
+    pair = (max(dim, _NARROW) + max(v_dim, _NARROW)) * itemsize
+    sequence_bytes = (rows + sequences * keys * kv_heads) * pair
+    slot_bytes = 0 if slots is None else SLOT_PASSES * sequences * queries * kv_heads * slots * pair
     # A vendor gives each tile of one head's queries to one SM. We pack heads, and split the keys.
-    vendor_rows = max(batch * packed * heads * max(queries, float(_TILE)), float(sms * _TILE))
+    vendor_rows = max(sequences * heads * max(queries, float(_TILE)), float(sms * _TILE))
     slowdown = SLOWDOWN.get(capability // 10, OTHERS_SLOWDOWN)
 
     times = {}
     for name in backends:
         # flash-attn 2 is the kernels that are inside PyTorch too.
-        kernels = "torch_flash" if name == "flash" and not _has_flash_4(call.q.device) else name
+        kernels = "torch_flash" if name == "flash" and not has_flash_4 else name
         costs, ours = (HOPPER if capability == 90 else ELSEWHERE)[kernels], name == "triton"
         padded = width(size) if ours else 32 * ceil_div(size, 32)
         rate = (costs.narrow if padded <= _NARROW else costs.wide) * 1e6
         rate /= 1 if itemsize == 2 else 6  # float32 takes three TF32 products, at half the rate.
-        moved = costs.passes * sequence_bytes + slot_bytes
-        if has_depth and not (ours and capability == 90 and size <= FUSED_HEAD_SIZE):
+        passes = costs.passes + (PADDING_PASSES if kernels == "flash" and dim % 32 else 0)
+        moved = passes * sequence_bytes + slot_bytes
+        if slots is not None and not (ours and capability == 90 and size <= FUSED_HEAD_SIZE):
             moved += DEPTH_KERNEL_PASSES * rows * pair / 2
         flops = 2 * _PRODUCTS * padded * seen * (rows if ours else vendor_rows)
-        gpu = slowdown * (flops / rate + moved / BYTES_A_MICROSECOND)
-        host = costs.host * (1 if has_depth else HOST_WITHOUT_DEPTH)
+        device = slowdown * (flops / rate + moved / bus)
+        host = costs.host * (HOST_WITHOUT_DEPTH if slots is None else 1)
         # The longer of the two, and more where they are close, since the host's pace varies.
-        times[name] = (gpu**4 + host**4) ** 0.25
+        times[name] = (device**4 + host**4) ** 0.25
     return times
+
+
+_remembered_times = functools.lru_cache(maxsize=256)(_times)

@@ -3,15 +3,9 @@
 from torch import Tensor
 
 from moda_backends.core.gpu import describe
-from moda_backends.moda import eight_bit, overlap, sequence
-from moda_backends.moda.call import DepthGrads, MoDACall, Upstream, typical_keys
-from moda_backends.moda.tiles import (
-    FUSED_BACKWARD,
-    FUSED_FORWARD,
-    FUSED_HEAD_SIZE,
-    FUSED_KEYS,
-    FUSED_THIN_GROUP,
-)
+from moda_backends.moda import eight_bit, hiding, sequence
+from moda_backends.moda.call import DepthGrads, MoDACall, Upstream
+from moda_backends.moda.tiles import FUSED_BACKWARD, FUSED_FORWARD, FUSED_HEAD_SIZE
 
 
 def _fits(call: MoDACall) -> bool:
@@ -30,15 +24,12 @@ def _fits(call: MoDACall) -> bool:
 
 
 def suits_forward(call: MoDACall) -> bool:
-    if not _fits(call):
-        return False
-    short = typical_keys(call) <= FUSED_KEYS
-    return short or (call.group <= FUSED_THIN_GROUP and not overlap.pays(call))
+    return _fits(call) and hiding.costs(call).fuses
 
 
 def suits_backward(call: MoDACall, grads: DepthGrads) -> bool:
-    short = typical_keys(call) <= FUSED_KEYS
-    return short and grads.entry is None and _fits(call) and not overlap.pays(call)
+    writes = grads.keys is not None
+    return grads.entry is None and _fits(call) and hiding.costs(call, True, writes).fuses
 
 
 def forward(call: MoDACall) -> tuple[Tensor, Tensor]:
@@ -48,7 +39,6 @@ def forward(call: MoDACall) -> tuple[Tensor, Tensor]:
 def backward(
     call: MoDACall, upstream: Upstream, grads: DepthGrads
 ) -> tuple[Tensor, Tensor, Tensor]:
-    slots = DepthGrads(
-        grads.keys, grads.values, None
-    )  # A list cannot be in the launch cache's key.
+    # Without `more_dq`, since a list cannot be in the launch cache's key.
+    slots = DepthGrads(grads.keys, grads.values, None)
     return sequence.backward(call, upstream, FUSED_BACKWARD, slots)

@@ -98,7 +98,7 @@ def backward(
     if not has_keys:
         dq = depth.backward(call, upstream, depth_grads, None)
         return dq, k.new_zeros(k.shape), v.new_zeros(v.shape)
-    if overlap.pays(call):
+    if overlap.pays(call, True, depth_grads.keys is not None):
         return overlap.backward(call, upstream, depth_grads, sequence_part)
     dq, dk, dv = sequence_part()
     return depth.backward(call, upstream, depth_grads, dq), dk, dv

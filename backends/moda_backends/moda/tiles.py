@@ -17,10 +17,7 @@ MAX_PARTS = 64
 # With the depth part in the same kernel: for Hopper, 16 bits and heads up to this size.
 FUSED_HEAD_SIZE = 64
 FUSED_FORWARD, FUSED_BACKWARD = Tiles(64, 64, 4, 3, 128), Tiles(64, 64, 4, 3, 168)
-FUSED_KEYS = 4096  # Over more keys, the fused kernels' small tiles lose more than fusing saves.
-FUSED_THIN_GROUP = 2  # Groups this small waste most of a depth tile, so they fuse at any length.
-# The most that a job of the depth kernels for Hopper can take.
-HOPPER_QUERIES, HOPPER_HEAD_SIZE = 8, 128
+HOPPER_QUERIES = 8  # in a job of the depth kernels for Hopper
 
 
 @functools.cache
@@ -42,6 +39,21 @@ def depth_tiles(only_reads: bool, itemsize: int, head_size: int, rows: int) -> T
 def heads_to_pack(kv_heads: int, group: int) -> int:
     """KV heads for one program of the depth kernels: their queries fit the least tile."""
     return min(kv_heads & -kv_heads, max(1, MIN_TILE // power_of_two(group)))
+
+
+def fits_hopper_depth(itemsize: int, group: int, dim: int, v_dim: int) -> bool:
+    return itemsize == 2 and group <= HOPPER_QUERIES and dim == v_dim <= 128 and dim % 8 == 0
+
+
+def hopper_depth_tile(writes: bool, kv_heads: int, group: int, head_size: int) -> tuple[int, int]:
+    """KV heads, and slots of each. Keys of 4 KiB let a dozen warps share an SM.
+
+    More heads share a job's set-up, which is worth a larger tile unless gradients need room too.
+    """
+    keys = 2048 // width(head_size)
+    most = min(HOPPER_QUERIES // power_of_two(group), keys // 8 if writes else 4)
+    pack = min(kv_heads & -kv_heads, most)
+    return pack, max(8, keys // pack)
 
 
 def heads_per_tile(group: int, rows: int) -> int:

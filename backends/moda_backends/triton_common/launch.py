@@ -1,5 +1,6 @@
 """What every launcher shares: tensors as kernel arguments, and the launch itself."""
 
+import math
 from typing import Any
 
 import torch
@@ -11,13 +12,21 @@ from moda_backends.triton_common.tiles import Tiles
 from moda_backends.triton_common.views import SlotView, View
 
 
+def _aligned(tensor: Tensor) -> tuple[int, ...]:
+    if tensor.shape[-1] % 16 == 0 or tensor.stride(-1) != 1:
+        return ()
+    step = math.gcd(16, tensor.shape[-1] * tensor.itemsize)
+    found = math.gcd(tensor.data_ptr(), math.gcd(*tensor.stride()[:-1]) * tensor.itemsize)
+    return () if found % step else (1,)
+
+
 def view(tensor: Tensor) -> View:
     """[B, T, H, D], or [T, H, D] as a batch of one."""
-    return View(tensor, *(0, *tensor.stride())[-4:])
+    return View._make((tensor, *(0, *tensor.stride())[-4:], _aligned(tensor)))
 
 
 def slot_view(tensor: Tensor | None) -> SlotView | None:
-    return None if tensor is None else SlotView(tensor, *tensor.stride())
+    return None if tensor is None else SlotView._make((tensor, *tensor.stride(), _aligned(tensor)))
 
 
 def constants(*values: Any) -> list[Any]:

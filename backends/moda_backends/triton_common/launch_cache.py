@@ -6,6 +6,7 @@ much as the launch itself, and depend only on the options and the tensors' metad
 
 import contextvars
 import functools
+import math
 import os
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -23,7 +24,6 @@ _MOST_KEYS = 1024
 _ALIGNMENT = 16  # what Triton compiles anew for
 _ALLOCATORS = (Tensor.new_empty, torch.empty_like)
 _SEEN_ONCE, _UNREPEATABLE = object(), object()
-_SCALARS = frozenset({type(None), bool, int, float})  # quicker to tell than a tensor
 _caches: list[dict[Any, Any]] = []
 # From a recording's tensors, or their addresses, makes a value that has them in their places.
 _Template = Callable[[list[Any]], Any]
@@ -34,6 +34,20 @@ def _filler(expression: str) -> Callable[[list[Any], list[Any]], Any]:
     """Compiled, since walking the nested arguments at each repeat would outlast the launch."""
     filler: Callable[[list[Any], list[Any]], Any] = eval(f"lambda fixed, tensors: {expression}")
     return filler
+
+
+@functools.cache
+def _reader(kinds: tuple[type, ...]) -> Callable[[list[Any]], Any]:
+    """From values of these types, their tensors and the facts that a launch depends on."""
+    tensors, facts = "", ""
+    for place, kind in enumerate(kinds):
+        if issubclass(kind, Tensor):
+            tensors += f"x[{place}], "
+            facts += f"x[{place}].shape, x[{place}].stride(), x[{place}].dtype, "
+        elif kind is not type(None):
+            facts += f"x[{place}], "
+    reader: Callable[[list[Any]], Any] = eval(f"lambda x: ([{tensors}], ({facts}))")
+    return reader
 
 
 class _Address(int):
@@ -163,22 +177,20 @@ def cached(function: Function) -> Function:
 
     @functools.wraps(function)
     def run(*args: Any) -> Any:
-        facts: list[Any] = []
-        tensors, pointers = [], []
+        values: list[Any] = []
         for arg in args:
-            for x in arg if isinstance(arg, tuple) else (arg,):
-                if type(x) is Tensor or (type(x) not in _SCALARS and isinstance(x, Tensor)):
-                    tensors.append(x)
-                    pointers.append(pointer := x.data_ptr())
-                    facts += (x.shape, x.stride(), x.dtype, pointer % _ALIGNMENT)
-                else:
-                    facts.append(x)
+            values += arg if isinstance(arg, tuple) else (arg,)
+        reader = _reader(tuple(map(type, values)))
+        tensors, facts = reader(values)
         device = tensors[0].device
         if device.type not in CACHED_DEVICES or _recording.get() is not None:
             return function(*args)
+        pointers = [*map(Tensor.data_ptr, tensors)]
+        if math.gcd(*pointers) % _ALIGNMENT:
+            facts += tuple(pointer % _ALIGNMENT for pointer in pointers)
         if tensors[0].dtype is torch.float32:
-            facts.append(torch.backends.cuda.matmul.fp32_precision)
-        key = (device, *facts)
+            facts += (torch.backends.cuda.matmul.fp32_precision,)
+        key = (device, reader, facts)
         known = cache.get(key)
         if isinstance(known, _Recording):
             return known.repeat(tensors, pointers, device)

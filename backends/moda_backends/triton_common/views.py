@@ -7,13 +7,19 @@ import triton.language as tl
 
 
 class View(NamedTuple):
-    """A [B, T, H, D] tensor and its strides."""
+    """A [B, T, H, D] tensor and its strides.
+
+    Triton notices only strides that are multiples of 16, and otherwise moves one element at a time.
+    So for other head sizes, `aligned` is (1,) if rows are as well aligned as a dense tensor's.
+    A tuple's length is the one constant that Triton 3.6 keeps at any depth of nesting.
+    """
 
     base: Any
     batch: int
     token: int
     head: int
     dim: int
+    aligned: tuple[int, ...] = ()
 
 
 class SlotView(NamedTuple):
@@ -25,6 +31,7 @@ class SlotView(NamedTuple):
     slot: int
     head: int
     dim: int
+    aligned: tuple[int, ...] = ()
 
 
 @triton.jit
@@ -50,6 +57,20 @@ def only_if(mask: tl.tensor, condition: tl.tensor) -> tl.tensor:
     return (mask & condition) != 0
 
 
+@triton.constexpr_function
+def _dense_alignment(dim: int, dtype: tl.dtype) -> int:
+    size = dim * dtype.primitive_bitwidth // 8
+    return min(16, size & -size)
+
+
+@triton.jit
+def cells_of(view: View, rows: tl.tensor, columns: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
+    cells = rows[:, None] + offset(columns, view.dim)
+    if len(view.aligned):
+        cells = tl.multiple_of(cells, [1, _dense_alignment(DIM, view.base.dtype.element_ty)])
+    return cells
+
+
 @triton.jit
 def _cells(
     view: View,
@@ -63,7 +84,7 @@ def _cells(
     mask = live[:, None]
     if DIM // WIDTH * WIDTH != DIM:
         mask = mask & (columns < DIM)
-    return rows[:, None] + offset(columns, view.dim), mask
+    return cells_of(view, rows, columns, DIM), mask
 
 
 @triton.jit

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from moda_backends.moda import split
@@ -38,7 +39,7 @@ def _divide(call: MoDACall) -> tuple[dict[str, Tensor], MoDACall]:
     return keywords, call._replace(cu_seqlens_q=ours, cu_seqlens_k=ours)
 
 
-def _forward(call: MoDACall) -> tuple[Tensor, Tensor]:
+def _run_forward(call: MoDACall) -> tuple[Tensor, Tensor]:
     from flash_attn.cute.interface import _flash_attn_fwd
 
     inputs = [vendor.aligned(x) for x in (call.q, call.k, call.v)]
@@ -53,7 +54,7 @@ def _forward(call: MoDACall) -> tuple[Tensor, Tensor]:
     return out, lse
 
 
-def _backward(call: MoDACall, upstream: Upstream) -> tuple[Tensor, Tensor, Tensor]:
+def _run_backward(call: MoDACall, upstream: Upstream) -> tuple[Tensor, Tensor, Tensor]:
     from flash_attn.cute.interface import _flash_attn_bwd
 
     out, lse, dout, dlse = upstream
@@ -71,11 +72,37 @@ def _backward(call: MoDACall, upstream: Upstream) -> tuple[Tensor, Tensor, Tenso
     return dq, dk, dv
 
 
+def _padded_size(dim: int) -> int:
+    """Zeros after a head's last channel change no product."""
+    return next((size for size in HEAD_SIZES if size >= dim), dim)
+
+
+def _padded(call: MoDACall, *more: Tensor) -> tuple[Any, ...]:
+    spare = _padded_size(call.q.shape[3]) - call.q.shape[3]
+    q, k, v, *rest = (F.pad(x, (0, spare)) for x in (call.q, call.k, call.v, *more))
+    return call._replace(q=q, k=k, v=v), *rest
+
+
+def _forward(call: MoDACall) -> tuple[Tensor, Tensor]:
+    if (dim := call.q.shape[3]) == _padded_size(dim):
+        return _run_forward(call)
+    out, lse = _run_forward(*_padded(call))
+    return out[..., :dim], lse
+
+
+def _backward(call: MoDACall, upstream: Upstream) -> tuple[Tensor, Tensor, Tensor]:
+    if (dim := call.q.shape[3]) == _padded_size(dim):
+        return _run_backward(call, upstream)
+    call, out, dout = _padded(call, upstream.out, upstream.dout)
+    dq, dk, dv = _run_backward(call, upstream._replace(out=out, dout=dout))
+    return dq[..., :dim], dk[..., :dim], dv[..., :dim]
+
+
 def _objections(call: MoDACall) -> Iterator[str]:
     dim, v_dim = call.q.shape[3], call.v.shape[3]
     wide_on_hopper = dim == 256 and vendor.capability(call.q.device) == 90
-    if dim != v_dim or not (dim in HEAD_SIZES or wide_on_hopper):
-        yield "flash-attn 4 needs D = Dv = 32, 64, 96 or 128, or 256 on Hopper"
+    if dim != v_dim or not (dim <= HEAD_SIZES[-1] or wide_on_hopper):
+        yield "flash-attn 4 needs D = Dv, up to 128, or 256 on Hopper"
     if call.cu_seqlens_q is not None:
         if call.cu_seqlens_k is not call.cu_seqlens_q or call.cu_seqlens_q.shape[0] == 1:
             yield "needs at least one packed sequence, and the same offsets for q and k"

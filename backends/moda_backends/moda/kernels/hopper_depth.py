@@ -19,7 +19,14 @@ from moda_backends.moda.kernels.ring import Config, Described, Jobs, Place, Shar
 from moda_backends.moda.tiles import HOPPER_QUERIES
 from moda_backends.triton_common import softmax
 from moda_backends.triton_common.softmax import LN_2, LOG2_E
-from moda_backends.triton_common.views import SlotView, View, lse_index, offset, row_pointers
+from moda_backends.triton_common.views import (
+    SlotView,
+    View,
+    cells_of,
+    lse_index,
+    offset,
+    row_pointers,
+)
 
 QUERIES = gl.constexpr(HOPPER_QUERIES)
 _Loaded = tuple[gl.tensor, ...]
@@ -63,8 +70,8 @@ def _index(job: Place, jobs: Jobs, c: Config) -> tuple[gl.tensor, gl.tensor]:
 def _cells(view: View, job: Place, c: Config) -> tuple[gl.tensor, gl.tensor]:
     head, owned = _heads(job, c, gl.SliceLayout(1, _ROWS))
     column = gl.arange(0, c.WIDTH, gl.SliceLayout(0, _ROWS))[None, :]
-    rows = row_pointers(view, job.batch, job.token, head)[:, None]
-    return rows + offset(column, view.dim), owned[:, None] & (column < c.DIM)
+    rows = row_pointers(view, job.batch, job.token, head)
+    return cells_of(view, rows, column, c.DIM), owned[:, None] & (column < c.DIM)
 
 
 @gluon.jit
@@ -256,9 +263,10 @@ def _over_queries(
 
 @gluon.jit(do_not_specialize=[*_SIZES, "entry", "width"])
 def backward(
-    keys: Described, vals: Described, dkeys: Described, dvalues: Described, grads: Grads, entry: gl.tensor,
-    width: gl.tensor, inputs: Inputs, c: Config, scale: gl.tensor, sequences: gl.tensor,
-    tokens: gl.tensor, slots: gl.tensor, queue: gl.tensor, count: gl.tensor, sms: gl.tensor,
+    keys: Described, vals: Described, dkeys: Described, dvalues: Described, grads: Grads,
+    entry: gl.tensor, width: gl.tensor, inputs: Inputs, c: Config, scale: gl.tensor,
+    sequences: gl.tensor, tokens: gl.tensor, slots: gl.tensor, queue: gl.tensor, count: gl.tensor,
+    sms: gl.tensor,
 ) -> None:  # fmt: skip
     grads, inputs = Grads(*grads), Inputs(*inputs)
     if not overlap.may_work(queue, sms, True):

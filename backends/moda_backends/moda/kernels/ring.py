@@ -5,7 +5,7 @@ into the next job's first tiles, so it never drains. A copy fills whatever lies 
 slots or the head size with zeros, without reading it.
 """
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -13,7 +13,8 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from moda_backends.moda.kernels import overlap
 
-Described, Shared = tma.tensor_descriptor, gl.shared_memory_descriptor
+Described: TypeAlias = tma.tensor_descriptor
+Shared: TypeAlias = gl.shared_memory_descriptor
 # Later releases of Triton renamed them.
 _copy_in = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 copy_out = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
@@ -85,7 +86,8 @@ def at(step: gl.tensor, job: Place, upcoming: Place, jobs: Jobs, c: Config) -> P
 
 @gluon.jit
 def buffers(like: Described, COUNT: gl.constexpr) -> Shared:
-    return gl.allocate_shared_memory(like.dtype, [COUNT] + like.block_type.shape, like.layout)
+    shape: gl.constexpr = [COUNT] + like.block_type.shape  # noqa: RUF005 (Gluon cannot unpack)
+    return gl.allocate_shared_memory(like.dtype, shape, like.layout)
 
 
 @gluon.jit
