@@ -18,7 +18,6 @@ BATCH, TOKENS = 2, 4096
 QWEN3_1_7B = {"hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 28}
 QWEN3_1_7B |= {"num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 128}
 QWEN3_1_7B |= {"vocab_size": 151_936, "tie_word_embeddings": True, "use_cache": False}
-TOLERANCE = 5e-2  # between two bfloat16 runs
 
 Context = Callable[[], contextlib.AbstractContextManager[Any]]
 
@@ -69,12 +68,14 @@ def measure(stock: Any, text: Tensor, compiled: bool) -> dict[str, Any]:
     for name, (implementation, context) in _stock_attentions().items():
         (model := copy.deepcopy(stock)).set_attn_implementation(implementation)
         field[name] = Trainer(model, text, context, compiled)
-    expected = next(iter(field.values())).gradient()
+    expected, *others = (x.gradient().float() for x in field.values())
+    # Rounding alone sets the stock attentions apart, by more with each layer.
+    spread = max(float((x - expected).norm() / expected.norm()) for x in others)
     model = add_depth(copy.deepcopy(stock), input_ids=text[:, :256])
-    field["add_depth"] = Trainer(model, text, contextlib.nullcontext, compiled)
-    for name, trainer in field.items():
-        progress(f"  checking {name}")
-        contenders.require_within(f"{name}: the gradient", trainer.gradient(), expected, TOLERANCE)
+    field["add_depth"] = ours = Trainer(model, text, contextlib.nullcontext, compiled)
+    progress(f"  checking add_depth, where the stock gradients differ by {spread:.3g}")
+    contenders.require_within("add_depth: the gradient", ours.gradient(), expected, 2 * spread)
+    for trainer in field.values():
         trainer.step()
     times = median_ms({name: x.step for name, x in field.items()}, rounds=3, round_ms=600)
     fastest = min(x for name, x in times.items() if name != "add_depth")

@@ -36,6 +36,7 @@ class Run(NamedTuple):
     batch: int
     compiled: bool = False  # each block, and the loss
     sharded: bool = False  # each block, by FSDP2 in a world of one
+    device: str = "cuda"
 
 
 RUNS = {
@@ -66,15 +67,22 @@ def _legacy(module: ModuleType, q: Tensor, k: Tensor, v: Tensor, *depth: Tensor)
     return rearrange(out, "b (t g) h d -> b t (h g) d", g=group)
 
 
-def _concatenating(attention: Callable[..., Tensor]) -> dict[str, Any]:
-    """The stream is a list of (keys, values) pieces, which each block concatenates once."""
+class _Pieces(list[Any]):
+    """A stream as (keys, values) pieces, which each block concatenates once."""
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        batch, tokens, slots, *head = self[0][0].shape
+        return batch, tokens, slots, 2, *head
+
+
+def _concatenating(attention: Callable[..., Tensor]) -> dict[str, Any]:
     def attend(stream: list[Any], *qkv: Tensor, **_: Any) -> tuple[Tensor, Any]:
         depth = [torch.cat(pieces, 2) for pieces in zip(*stream, strict=True)]
         return attention(*qkv, *depth), [depth] if depth else []
 
     def append(stream: list[Any], k: Tensor, v: Tensor) -> list[Any]:
-        return [*stream, (k.unsqueeze(2), v.unsqueeze(2))]
+        return _Pieces([*stream, (k.unsqueeze(2), v.unsqueeze(2))])
 
     def append_stacked(stream: list[Any], both: Tensor, by: Any) -> list[Any]:
         k, v = both.unbind(2)
@@ -120,7 +128,7 @@ def _replacing(functions: Mapping[str, Any]) -> Iterator[None]:
 class Trainer:
     def __init__(self, run: Run, depth: bool = True) -> None:
         torch.manual_seed(0)
-        with torch.device("cuda"):
+        with torch.device(run.device):
             self.trunk = Trunk(run.layers, run.dim, depth, ffn=run.ffn, **BLOCK)
             self.embed = nn.Embedding(VOCABULARY, run.dim)
             self.head = nn.Linear(run.dim, VOCABULARY, bias=False)
@@ -180,8 +188,8 @@ def _with_ratios(unit: str, figures: dict[str, float]) -> dict[str, Any]:
     return {unit: figures, f"{unit} over no depth": ratios}
 
 
-def _timed(steps: Mapping[str, Step]) -> dict[str, Any]:
-    return _with_ratios("ms", median_ms(steps, rounds=3, round_ms=400))
+def _timed(steps: Mapping[str, Step], rounds: int = 5) -> dict[str, Any]:
+    return _with_ratios("ms", median_ms(steps, rounds, round_ms=400))
 
 
 def measure(run: Run) -> dict[str, Any]:
@@ -195,7 +203,7 @@ def measure(run: Run) -> dict[str, Any]:
     steps = {name: functools.partial(trainer.step, variant) for name, variant in field.items()}
     report = _timed(steps) | _with_ratios("peak GB", memory)
     graphs = graphed_together({name: x for name, x in steps.items() if "directly" not in name})
-    return report | {"in a CUDA graph": _timed(graphs)}
+    return report | {"in a CUDA graph": _timed(graphs, rounds=3)}
 
 
 def under_fsdp() -> dict[str, Any]:

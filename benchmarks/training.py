@@ -71,17 +71,23 @@ def without_depth() -> dict[str, Any]:
 
 def limit() -> dict[str, Any]:
     """If depth were wholly hidden, a call would take the longer of its two parts' times."""
-    report = {}
+    report: dict[str, dict[str, Any]] = {"eager": {}, "in a CUDA graph": {}}
     for name in DEPTH_HEAVY_SHAPES:
         inputs, dout = random_inputs(SHAPES[name])
         peers = contenders.depth_free_peers(inputs, dout, causal=True)
         contenders.check(peers, inputs[:3], dout)
         auto = {"auto": contenders.ours("auto", inputs, dout)}
         contenders.check(auto, inputs, dout)
-        times = median_ms({x: graphed(each.train) for x, each in (peers | auto).items()})
-        fastest, floor = min(times[x] for x in peers), depth_floor_ms(inputs.depth_k)
-        ratio = times["auto"] / max(fastest, floor)
-        report[name] = times | {"depth floor": floor, "auto / limit": ratio}
+        eager = {x: each.train for x, each in (peers | auto).items()}
+        floor = depth_floor_ms(inputs.depth_k)
+        for mode, steps in zip(
+            report, (eager, {x: graphed(f) for x, f in eager.items()}), strict=True
+        ):
+            times = median_ms(steps)
+            ratio = times["auto"] / max(min(times[x] for x in peers), floor)
+            report[mode][name] = times | {"depth floor": floor, "auto / limit": ratio}
+    for rows in report.values():
+        rows["geometric mean"] = statistics.geometric_mean(x["auto / limit"] for x in rows.values())
     return report
 
 

@@ -103,7 +103,8 @@ def test_packed_sequences_count_as_their_mean(pretend, sequences, expected):
     packed = checks.packed_call(*(x[0] for x in inputs(1, 65536)), cu_seqlens_q=offsets)
     said = moda.REGISTRY.explain(packed, "auto")
     dense = explain(moda_attention, *inputs(sequences, 65536 // sequences))
-    assert said.chosen == expected and said.estimates == pytest.approx(dense.estimates)
+    assert said.chosen == expected and said.estimates["flash"] > dense.estimates["flash"]
+    assert said.estimates["triton"] == pytest.approx(dense.estimates["triton"])
 
 
 @pytest.mark.parametrize(

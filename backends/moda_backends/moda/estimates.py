@@ -27,14 +27,16 @@ class Costs(NamedTuple):
     host: float  # microseconds to issue the launches
 
 
-# All of these are fitted to an H100's times in docs/performance.md.
+# These are fitted to an H100's times in docs/performance.md.
 HOPPER = {
     "triton": Costs(415, 423, 3.1, 630),
     "flash": Costs(532, 659, 7.6, 1180),
     "cudnn": Costs(447, 596, 7.2, 1160),
     "torch_flash": Costs(303, 366, 10.4, 950),  # It leaves Hopper's wgmma unused.
 }
-PADDING_PASSES = 12  # for the copies that widen heads to a size that flash-attn 4 takes
+# flash-attn 4's extras, from an H200: copies that widen heads to a size that it takes, and the
+# host's microseconds over those, and over sharing packed sequences with our kernels.
+PADDING_PASSES, PADDING_HOST, PACKED_HOST = 12, 600, 900
 SLOT_PASSES = 2.0  # Of two reads and a write, one hides under the sequence part.
 DEPTH_KERNEL_PASSES = 13.3  # over q's bytes. The fused kernels have them in registers already.
 HOST_WITHOUT_DEPTH = 0.75  # as a share of `Costs.host`
@@ -95,13 +97,13 @@ def microseconds(call: MoDACall, backends: Iterable[str]) -> dict[str, float]:
     slots = None if call.depth_k is None else call.current_depth
     device = *_gpu(call.q.device), _has_flash_4(call.q.device)
     times: Any = _times if torch.compiler.is_compiling() else _remembered_times
-    return dict(times(tuple(backends), *device, slots, *sizes))
+    return dict(times(tuple(backends), *device, call.cu_seqlens_q is not None, slots, *sizes))
 
 
 def _times(
     backends: tuple[str, ...], capability: int, sms: int, bus: float, has_flash_4: bool,
-    slots: int | None, sequences: int, queries: float, keys: float, seen: float, heads: int,
-    kv_heads: int, dim: int, v_dim: int, itemsize: int,
+    is_packed: bool, slots: int | None, sequences: int, queries: float, keys: float, seen: float,
+    heads: int, kv_heads: int, dim: int, v_dim: int, itemsize: int,
 ) -> dict[str, float]:  # fmt: skip
     size, rows = max(dim, v_dim, _NARROW), sequences * queries * heads
     pair = (max(dim, _NARROW) + max(v_dim, _NARROW)) * itemsize
@@ -116,16 +118,19 @@ def _times(
         # flash-attn 2 is the kernels that are inside PyTorch too.
         kernels = "torch_flash" if name == "flash" and not has_flash_4 else name
         costs, ours = (HOPPER if capability == 90 else ELSEWHERE)[kernels], name == "triton"
-        padded = width(size) if ours else 32 * ceil_div(size, 32)
+        padded = width(size) if ours or name == "cudnn" else 32 * ceil_div(size, 32)
         rate = (costs.narrow if padded <= _NARROW else costs.wide) * 1e6
         rate /= 1 if itemsize == 2 else 6  # float32 takes three TF32 products, at half the rate.
-        passes = costs.passes + (PADDING_PASSES if kernels == "flash" and dim % 32 else 0)
+        passes, host = costs.passes, costs.host * (HOST_WITHOUT_DEPTH if slots is None else 1)
+        if kernels == "flash" and dim % 32:
+            passes, host = passes + PADDING_PASSES, host + PADDING_HOST
+        if kernels == "flash" and is_packed:
+            host += PACKED_HOST
         moved = passes * sequence_bytes + slot_bytes
         if slots is not None and not (ours and capability == 90 and size <= FUSED_HEAD_SIZE):
             moved += DEPTH_KERNEL_PASSES * rows * pair / 2
         flops = 2 * _PRODUCTS * padded * seen * (rows if ours else vendor_rows)
         device = slowdown * (flops / rate + moved / bus)
-        host = costs.host * (HOST_WITHOUT_DEPTH if slots is None else 1)
         # The longer of the two, and more where they are close, since the host's pace varies.
         times[name] = (device**4 + host**4) ** 0.25
     return times
