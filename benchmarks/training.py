@@ -7,7 +7,7 @@ from typing import Any
 
 from benchmarks import contenders
 from benchmarks.shapes import DEPTH_HEAVY_SHAPES, SEVEN_SHAPES, SHAPES, Shape, random_inputs
-from benchmarks.timing import depth_floor_ms, graphed, median_ms, progress
+from benchmarks.timing import Step, depth_floor_ms, graphed, median_ms, progress
 from moda_dispatch import compat, explain, moda_attention
 
 
@@ -78,11 +78,10 @@ def limit() -> dict[str, Any]:
         contenders.check(peers, inputs[:3], dout)
         auto = {"auto": contenders.ours("auto", inputs, dout)}
         contenders.check(auto, inputs, dout)
-        eager = {x: each.train for x, each in (peers | auto).items()}
+        eager: dict[str, Step] = {x: each.train for x, each in (peers | auto).items()}
         floor = depth_floor_ms(inputs.depth_k)
-        for mode, steps in zip(
-            report, (eager, {x: graphed(f) for x, f in eager.items()}), strict=True
-        ):
+        graphs = {x: graphed(step) for x, step in eager.items()}
+        for mode, steps in zip(report, (eager, graphs), strict=True):
             times = median_ms(steps)
             ratio = times["auto"] / max(min(times[x] for x in peers), floor)
             report[mode][name] = times | {"depth floor": floor, "auto / limit": ratio}
