@@ -13,8 +13,9 @@ from moda_backends.stream.call import UNCHANGED
 from moda_dispatch.dispatch import AUTO
 from moda_dispatch.hf import batching, masks
 from moda_dispatch.nn.attention import depth_bias_of
+from moda_dispatch.nn.decoding import attend_then_append
 from moda_dispatch.nn.sharding import is_distributed
-from moda_dispatch.nn.stream import attend_and_append, attend_then_append
+from moda_dispatch.nn.stream import attend_and_append
 
 NAME = "moda"
 _PLAIN = (masking_utils.causal_mask_function, masking_utils.bidirectional_mask_function)
@@ -104,15 +105,16 @@ def _refuse_unsupported(
             "load the model with that option of its config set to 0"
         )
     for option, value in given.items():  # such as a bias on the logits
-        is_known = option == "position_ids" or option in batching.ARGUMENTS or option in turn.names
-        if isinstance(value, Tensor) and not is_known:
+        is_known = option in turn.names or option == "position_ids" or option in batching.ARGUMENTS
+        if not is_known and isinstance(value, Tensor):
             raise ValueError(f"MoDA's attention takes no {option}, which {name} gives it")
 
 
 def _visible(mask: Mask, layout: Layout) -> masks.Visible:
     _, _, first_key, cu_seqlens = layout.packing
     padding = masks.Visible() if layout.unmasked else mask.padding
-    visible = padding._replace(first_key=first_key if mask.causal else None, cu_seqlens=cu_seqlens)
+    first_key = first_key if mask.causal else None
+    visible = masks.Visible(padding.kv_start, padding.key_mask, first_key, cu_seqlens)
     return masks.for_backend(visible) if mask.causal else visible
 
 
@@ -132,7 +134,8 @@ def _mesh(module: Any, heads: int, all_heads: int) -> Any:
 def _newest(k: Tensor, v: Tensor, tokens: int, end: Tensor | None) -> tuple[Tensor, Tensor]:
     """The call's own tokens, from among a cache's."""
     if end is None:
-        return k[:, k.shape[1] - tokens :], v[:, v.shape[1] - tokens :]
+        first = k.shape[1] - tokens
+        return k.narrow(1, first, tokens), v.narrow(1, first, tokens)
     places = torch.arange(-tokens, 0, device=k.device) + end[0]
     return k.index_select(1, places), v.index_select(1, places)
 
@@ -146,25 +149,25 @@ def attend(
     causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
     _refuse_unsupported(module, attention_mask, causal, moda_turn, kwargs)
     mask = Mask(causal, None) if attention_mask is None else attention_mask
-    q, k, v = (x.transpose(1, 2) for x in (query, key, value))
+    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     (batch, tokens, heads, dim), v_dim = q.shape, v.shape[3]
     if dim != v_dim:  # A stream's keys and values are one size.
         q, k, v = (F.pad(x, (0, max(dim, v_dim) - x.shape[3])) for x in (q, k, v))
-    visible = _visible(mask, moda_turn.layout)
-    options: dict[str, Any] = dict(zip(masks.Visible._fields, visible, strict=True))
-    options |= {"causal": mask.causal, "window": mask.window, "kv_end": mask.end}
-    options |= {"scale": dim**-0.5 if scaling is None else scaling, "softcap": softcap or None}
-    options |= {
-        "depth_bias": depth_bias_of(module, _mesh(module, heads, moda_turn.layout.heads)),
+    kv_start, key_mask, first_key, cu_seqlens = _visible(mask, moda_turn.layout)
+    bias = depth_bias_of(module, _mesh(module, heads, moda_turn.layout.heads))
+    options: dict[str, Any] = {
+        "kv_start": kv_start, "key_mask": key_mask, "first_key": first_key, "kv_end": mask.end,
+        "cu_seqlens": cu_seqlens, "causal": mask.causal, "window": mask.window, "depth_bias": bias,
+        "scale": dim**-0.5 if scaling is None else scaling, "softcap": softcap or None,
         "sinks": s_aux,
-    }
+    }  # fmt: skip
     is_whole = mask.end is None and k.shape[1] == tokens
     slot: Any = k, v
     if (paged := moda_turn.layout.paged) is not None:
         q, is_whole, slot = q[0], False, batching.newest(k[0], v[0], tokens, kwargs)
         k, v, bounds = batching.keys(k[0], v[0], kwargs)
         options |= bounds | {"window": batching.window(paged, module.layer_idx)}
-    elif visible.cu_seqlens is not None:
+    elif cu_seqlens is not None:
         q, k, v = (x.flatten(0, 1) for x in (q, k, v))
         slot = k, v
     elif not is_whole:
@@ -178,7 +181,8 @@ def attend(
     if result is None:
         result = attend_then_append(stream, q, k, v, slot, AUTO, **options)
     out, moda_turn.result = result
-    out = out.view(batch, tokens, heads, out.shape[-1])
+    if out.ndim == 3:
+        out = out.view(batch, tokens, heads, out.shape[-1])
     return out if dim <= v_dim else out[..., :v_dim].contiguous(), None
 
 
@@ -189,7 +193,7 @@ def _mask_function(config: Any = None, **kwargs: Any) -> Any:
 
 def _attention_function(module: Any, *args: Any, **kwargs: Any) -> Any:
     """TRL loads a reference model from the original's folder, and gives it our attention's name."""
-    config = getattr(module, "config", None)
+    config = None if "moda_turn" in kwargs else getattr(module, "config", None)
     if config is None or getattr(config, "has_depth", False) or kwargs.get("s_aux") is not None:
         return attend(module, *args, **kwargs)
     return sdpa_attention_forward(module, *args, **kwargs)

@@ -5,7 +5,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from moda_backends.moda.call import MoDABackend, MoDACall
+from moda_backends.moda.call import MoDABackend, MoDACall, Passes
 from moda_backends.stream import operators, store
 from moda_backends.stream.call import UNCHANGED, Choice, QueryNorm, Slot, Source, Transform
 from moda_dispatch import arguments, checks, moda
@@ -170,23 +170,13 @@ def attend_and_append(
     return out if options["cu_seqlens"] is None else out.squeeze(0), longer
 
 
-def attend_then_append(
+def checked_step(
     stream: Tensor, q: Tensor, k: Tensor, v: Tensor, slot: tuple[Tensor, Tensor], backend: str,
-    **options: Any,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
-    """`attend`, then `append` of another k and v, such as a cache's newest."""
-    is_inference = not torch.compiler.is_compiling() and not torch.is_grad_enabled()
-    if is_inference and (result := _step(stream, _call(q, k, v, **options), slot, backend)):
-        return result[0] if options["cu_seqlens"] is None else result[0].squeeze(0), result[1]
-    out, stream = DepthStream.attend(stream, q, k, v, backend=backend, **options)
-    return out, DepthStream.append(stream, *slot)
-
-
-def _step(
-    stream: Tensor, call: MoDACall, slot: tuple[Tensor, Tensor], backend: str
-) -> tuple[Tensor, Tensor] | None:
-    """None for anything unusual, which `attend` and `append` then serve or refuse."""
+    options: dict[str, Any],
+) -> tuple[Passes, MoDACall, Source] | None:  # fmt: skip
+    """For `operators.step`. None for anything unusual, which `attend` and `append` then judge."""
     _check_stream(stream)
+    call = _call(q, k, v, **options)
     (k, v), q = _checked_slot(*slot), call.q
     batch, tokens, _, dim = q.shape
     fits = k.shape == (batch, tokens, call.k.shape[2], dim) and call.v.shape[3] == dim
@@ -198,7 +188,7 @@ def _step(
     # With no slots, the `torch` backend's own run can hand the call to SDPA.
     if passes is None or (store.is_empty(stream) and not passes.depth_kernel):
         return None
-    return operators.step(stream, passes, call, Source(k, v, UNCHANGED))
+    return passes, call, Source(k, v, UNCHANGED)
 
 
 def _checked_slot(k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:

@@ -62,10 +62,11 @@ def _without_sinks(engine: Engine, call: MoDACall) -> tuple[Tensor, Tensor]:
     if call.q.numel() and (call.current_depth or call.partial_out is not None):
         from moda_backends.moda import depth, fused, overlap
 
-        if engine.fuses and fused.suits_forward(call):
-            return fused.forward(call)
-        if has_keys and overlap.pays(call):
-            return overlap.forward(call, sequence_part)
+        if has_keys and call.q.shape[1] > 1:  # One query has no arithmetic to hide depth under.
+            if engine.fuses and fused.suits_forward(call):
+                return fused.forward(call)
+            if overlap.pays(call):
+                return overlap.forward(call, sequence_part)
         return depth.forward(call, sequence_part() if has_keys else None)
     if has_keys:
         return sequence_part()

@@ -1,5 +1,7 @@
 """The memory that holds a stream's slots, in their own dtype or in 8 bits."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -61,6 +63,7 @@ class Buffer:
     def __init__(self, like: Tensor, shape: tuple[int, ...], in_eight_bits: bool) -> None:
         self.shape, self.dtype, self.device = shape, like.dtype, like.device
         self.in_eight_bits, self.filled = in_eight_bits, 0
+        self.plans: list[Any] = []  # what the layers that share it have worked out for each other
         self.recomputed = private.in_backward()
         self.cuda_stream = current_cuda_stream(like.device)
         if in_eight_bits:
