@@ -150,8 +150,12 @@ def race(field: dict[str, Contender], forward_only: Collection[str] = ()) -> dic
     return report
 
 
+def relative_error(value: Tensor, exact: Tensor) -> float:
+    return float((value.float() - exact.float()).norm() / exact.float().norm())
+
+
 def require_within(label: str, value: Tensor, exact: Tensor, tolerance: float) -> None:
-    error = float((value.float() - exact.float()).norm() / exact.float().norm())
+    error = relative_error(value, exact)
     if not error < tolerance:
         raise SystemExit(f"{label} is off by {error:.3g} of its norm")
 

@@ -68,9 +68,9 @@ def measure(stock: Any, text: Tensor, compiled: bool) -> dict[str, Any]:
     for name, (implementation, context) in _stock_attentions().items():
         (model := copy.deepcopy(stock)).set_attn_implementation(implementation)
         field[name] = Trainer(model, text, context, compiled)
-    expected, *others = (x.gradient().float() for x in field.values())
+    expected, *others = (x.gradient() for x in field.values())
     # Rounding alone sets the stock attentions apart, by more with each layer.
-    spread = max(float((x - expected).norm() / expected.norm()) for x in others)
+    spread = max(contenders.relative_error(x, expected) for x in others)
     model = add_depth(copy.deepcopy(stock), input_ids=text[:, :256])
     field["add_depth"] = ours = Trainer(model, text, contextlib.nullcontext, compiled)
     progress(f"  checking add_depth, where the stock gradients differ by {spread:.3g}")

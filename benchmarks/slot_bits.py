@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from benchmarks.contenders import relative_error
 from examples.trunk import Trunk
 
 LAYERS, DIM, STEPS, BATCH, TOKENS, RATE = 16, 384, 500, 32, 256, 7e-4
@@ -55,7 +56,7 @@ def _train(kind: str, seed: int) -> dict[str, float]:
 
         got, trunk.slot_bits = gradient(True), None
         exact = gradient(False)
-        report["gradient's distance from float32"] = float((got - exact).norm() / exact.norm())
+        report["gradient's distance from float32"] = relative_error(got, exact)
     return report
 
 

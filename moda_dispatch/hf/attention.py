@@ -193,10 +193,11 @@ def _mask_function(config: Any = None, **kwargs: Any) -> Any:
 
 def _attention_function(module: Any, *args: Any, **kwargs: Any) -> Any:
     """TRL loads a reference model from the original's folder, and gives it our attention's name."""
-    config = None if "moda_turn" in kwargs else getattr(module, "config", None)
-    if config is None or getattr(config, "has_depth", False) or kwargs.get("s_aux") is not None:
-        return attend(module, *args, **kwargs)
-    return sdpa_attention_forward(module, *args, **kwargs)
+    if "moda_turn" not in kwargs and kwargs.get("s_aux") is None:
+        config = getattr(module, "config", None)
+        if config is not None and not getattr(config, "has_depth", False):
+            return sdpa_attention_forward(module, *args, **kwargs)
+    return attend(module, *args, **kwargs)
 
 
 AttentionInterface.register(NAME, _attention_function)

@@ -186,8 +186,8 @@ def forward(
         return
     dtype: gl.constexpr = inputs.q.base.dtype.element_ty
     jobs = _jobs(queue, count, inputs.cu_seqlens, sequences, tokens, slots, c)
-    feed, job, turn = ring.make(keys, vals, c), ring.claim(jobs, c), 0
-    ring.fill(feed, job, jobs, c)
+    feed, job = ring.begin(keys, vals, jobs, c)
+    turn = 0
     rows, scales = _load_rows(inputs.q, job, c), _load_scales(inputs, job, c)
     while job.exists:
         queries, bias = _as_columns(rows, c), _load_bias(inputs, job, c)
@@ -273,8 +273,8 @@ def backward(
         return
     dtype: gl.constexpr = inputs.q.base.dtype.element_ty
     jobs = _jobs(queue, count, inputs.cu_seqlens, sequences, tokens, slots, c)
-    feed, job, turn = ring.make(keys, vals, c), ring.claim(jobs, c), 0
-    ring.fill(feed, job, jobs, c)
+    feed, job = ring.begin(keys, vals, jobs, c)
+    turn = 0
     if dkeys is not None:
         outgoing = ring.buffers(dkeys, 2)
     loaded, scales = _load_upstream(grads, inputs.q, job, jobs, c), _load_scales(inputs, job, c)

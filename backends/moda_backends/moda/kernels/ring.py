@@ -112,14 +112,6 @@ def fetch(ring: Ring, turn: gl.tensor, place: Place, jobs: Jobs, c: Config) -> N
 
 
 @gluon.jit
-def fill(ring: Ring, first: Place, jobs: Jobs, c: Config) -> None:
-    for stage in gl.static_range(c.STAGES):
-        mbarrier.init(ring.barriers.index(stage), 1)
-    for stage in gl.static_range(c.STAGES):
-        fetch(ring, gl.to_tensor(stage), at(gl.to_tensor(stage), first, first, jobs, c), jobs, c)
-
-
-@gluon.jit
 def arrived(ring: Ring, turn: gl.tensor, c: Config) -> tuple[Shared, Shared]:
     """Waits for the turn's keys and values. In 8 bits, both are in the same words."""
     stage = turn % c.STAGES
@@ -128,8 +120,15 @@ def arrived(ring: Ring, turn: gl.tensor, c: Config) -> tuple[Shared, Shared]:
 
 
 @gluon.jit
-def make(keys: Described, vals: Described, c: Config) -> Ring:
+def begin(keys: Described, vals: Described, jobs: Jobs, c: Config) -> tuple[Ring, Place]:
+    """Claims a first job, and returns it with a ring that is fetching its first tiles."""
     key_tiles = buffers(keys, c.STAGES)
     value_tiles = key_tiles if c.EIGHT_BIT else buffers(vals, c.STAGES)
     barriers = gl.allocate_shared_memory(gl.int64, [c.STAGES, 1], mbarrier.MBarrierLayout())
-    return Ring(keys, keys if c.EIGHT_BIT else vals, key_tiles, value_tiles, barriers)
+    ring = Ring(keys, keys if c.EIGHT_BIT else vals, key_tiles, value_tiles, barriers)
+    first = claim(jobs, c)
+    for stage in gl.static_range(c.STAGES):
+        mbarrier.init(barriers.index(stage), 1)
+    for stage in gl.static_range(c.STAGES):
+        fetch(ring, gl.to_tensor(stage), at(gl.to_tensor(stage), first, first, jobs, c), jobs, c)
+    return ring, first
