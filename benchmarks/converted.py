@@ -15,6 +15,7 @@ from benchmarks import contenders
 from benchmarks.timing import median_ms, progress
 
 BATCH, TOKENS = 2, 4096
+MOST_SPREAD = 0.08  # On an H200 it is 0.055 in eager mode, and 0.065 compiled.
 QWEN3_1_7B = {"hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 28}
 QWEN3_1_7B |= {"num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 128}
 QWEN3_1_7B |= {"vocab_size": 151_936, "tie_word_embeddings": True, "use_cache": False}
@@ -71,6 +72,8 @@ def measure(stock: Any, text: Tensor, compiled: bool) -> dict[str, Any]:
     expected, *others = (x.gradient() for x in field.values())
     # Rounding alone sets the stock attentions apart, by more with each layer.
     spread = max(contenders.relative_error(x, expected) for x in others)
+    if not spread < MOST_SPREAD:
+        raise SystemExit(f"the stock attentions' gradients differ by {spread:.3g} of their norm")
     model = add_depth(copy.deepcopy(stock), input_ids=text[:, :256])
     field["add_depth"] = ours = Trainer(model, text, contextlib.nullcontext, compiled)
     progress(f"  checking add_depth, where the stock gradients differ by {spread:.3g}")

@@ -89,7 +89,7 @@ def _concatenating(attention: Callable[..., Tensor]) -> dict[str, Any]:
         return append(stream, transformed(k, by), v)
 
     return {
-        "DepthStream.empty": lambda capacity, slot_bits: [],
+        "DepthStream.empty": lambda capacity, slot_bits=None: [],
         "DepthStream.append": append,
         "DepthStream.attend": attend,
         "block.append_stacked": append_stacked,

@@ -83,7 +83,8 @@ def measure(case: Case, device: str = "cuda") -> dict[str, Any]:
         else:
             packing.check(field, offsets)
 
-    times = median_ms({name: each.train for name, each in (ours | peers).items()})
+    steps = {name: each.train for name, each in (ours | peers).items()}
+    times = median_ms(steps, rounds=9, round_ms=15)
     limit = max(depth_floor_ms(given.depth_k), min(times[x] for x in peers))
     return {
         "auto chose": said.chosen,

@@ -18,7 +18,7 @@ class Trunk(nn.Module):
         super().__init__()
         self.depth, self.slot_bits, self.capacity = depth, slot_bits, 2 * layers - 1
         self.blocks: Any = nn.ModuleList(
-            MoDABlock(dim, ffn_slot=depth and index < layers - 1, **block)
+            MoDABlock(dim, ffn_slot=depth and index < layers - 1, last=index == layers - 1, **block)
             for index in range(layers)
         )
         self.norm = nn.RMSNorm(dim, 1e-6)

@@ -75,13 +75,16 @@ class MoDABlock(nn.Module):
         ffn: the hidden width of a SwiGLU, about 8/3 of `dim` by default; or a module of your own.
         ffn_slot: also write a projection of the FFN's input. Leave it off in the last block, where
             nothing would read it and DDP would object to the unused weights.
+        last: return a stream with no room, on which a further block raises. If blocks are compiled
+            one by one, PyTorch would otherwise give the unused stream a gradient of zeros, as large
+            as all the slots.
         post_norm: `norm(x + branch(x))`, the paper's best, instead of `x + branch(norm(x))`.
         bias: give the projections biases.
         eps: for the norms.
         attention: the rest of `MoDAttention`'s options.
     """
 
-    _guards_padding, _shards_ffn = True, False
+    last, _guards_padding, _shards_ffn = False, True, False
 
     def __init__(
         self,
@@ -91,6 +94,7 @@ class MoDABlock(nn.Module):
         *,
         ffn: int | nn.Module | None = None,
         ffn_slot: bool = False,
+        last: bool = False,
         post_norm: bool = False,
         bias: bool = False,
         eps: float = 1e-6,
@@ -98,6 +102,9 @@ class MoDABlock(nn.Module):
     ) -> None:
         super().__init__()
         ffn_slot = arguments.flag("ffn_slot", ffn_slot)
+        self.last = arguments.flag("last", last)
+        if ffn_slot and self.last:
+            raise ValueError("nothing would read the last block's ffn_slot: leave it off")
         self.post_norm = arguments.flag("post_norm", post_norm)
         dim, eps = arguments.integer("dim", dim, 1), arguments.positive("eps", eps)
         self.attention = MoDAttention(dim, heads, kv_heads, bias=bias, eps=eps, **attention)
@@ -188,4 +195,4 @@ class MoDABlock(nn.Module):
                 first = attention._layout.mesh.get_local_rank() * x.shape[1]
                 padding = padding.narrow(1, first, x.shape[1])
             x = detach_zero_rows(x, padding)
-        return x, stream
+        return x, DepthStream.empty(0) if self.last and stream is not None else stream

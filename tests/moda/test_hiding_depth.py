@@ -174,12 +174,11 @@ def test_overlapping_is_deterministic(overlapping, deterministic, monkeypatch):
 
 @needs_gpu
 def test_the_host_is_the_limit_once_the_gpu_has_caught_up():
-    main, event = torch.cuda.current_stream(), torch.cuda.Event()
+    main = torch.cuda.current_stream()
     torch.cuda._sleep(1_000_000_000)
-    overlap._gpu_waits_for_host(main, event)
-    assert not overlap._gpu_waits_for_host(main, event)
+    assert not overlap._gpu_waits_for_host(main)
     torch.cuda.synchronize()
-    assert overlap._gpu_waits_for_host(main, event)
+    assert overlap._gpu_waits_for_host(main)
 
 
 @needs_gpu

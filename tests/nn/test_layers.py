@@ -156,6 +156,16 @@ def test_state_dict_names_and_shapes():
 X = torch.zeros(2, 3, 32)
 
 
+def test_nothing_can_follow_the_last_block():
+    block = MoDABlock(32, 4, last=True)
+    x, stream = block(X, DepthStream.empty(2))
+    assert block(X)[1] is None
+    with pytest.raises(ValueError, match="its capacity is 0 slots"):
+        block(x, stream)
+    with pytest.raises(ValueError, match="last block's ffn_slot"):
+        MoDABlock(32, 4, ffn_slot=True, last=True)
+
+
 def rotation(tokens, head_dim):
     return Rotation.at(torch.arange(tokens), head_dim, 1e4)
 
@@ -165,7 +175,7 @@ def rotation(tokens, head_dim):
     [
         *({name: True} for name in ("depth_bias", "rope_theta", "eps", "window")),
         *({name: "no"} for name in ("causal", "qk_norm", "rotate_depth", "bias")),
-        *({name: "no"} for name in ("ffn_slot", "post_norm")),
+        *({name: "no"} for name in ("ffn_slot", "last", "post_norm")),
         {"depth_bias": False},
     ],
     ids=str,

@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from moda_backends.stream import launchers
+from moda_backends.stream.gradient import Gradient
 from moda_dispatch.nn import DepthStream
 from tests import models, reference
 from tests.harness import DEVICE, HALF, needs_gpu
@@ -288,6 +289,17 @@ def test_every_mode_shares_one_ledger(mode):
             got = models.gradients(stack, x, lambda: models.loss_of(run(stack, x)))
     assert_same(got, {name: expected[name] for name in got}, 1e-4)
     assert [(call.args[2].entries, call.args[3]) for call in settle.call_args_list] == [(4, 2)]
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_the_last_block_needs_no_dense_gradient(mode):
+    stack = models.blocks(3, torch.float32, DEVICE, qk_norm=True, backend="triton")
+    stack[-1].last = True
+    x = models.tokens(2, 3, like=stack)
+    expected = models.gradients(stack, x, lambda: models.loss_of(models.concatenated(stack, x)))
+    run = functools.partial(models.streamed, stack, x, MODES[mode]())
+    with mock.patch.object(Gradient, "borrowing", side_effect=AssertionError):
+        assert_same(models.gradients(stack, x, lambda: models.loss_of(run())), expected, 1e-4)
 
 
 @pytest.mark.parametrize(

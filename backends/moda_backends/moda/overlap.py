@@ -37,12 +37,12 @@ def pays(call: MoDACall, backward: bool = False, writes: bool = False) -> bool:
 
 @functools.lru_cache(maxsize=64)
 def _streams(device: torch.device, _: int) -> tuple[Any, ...]:
-    """The current stream, a second one, and three events, whose making is slow.
+    """The current stream, a second one, and two events, whose making is slow.
 
     Threads may share an event: one that is recorded again only makes its waiter wait for more.
     """
     main, side = torch.cuda.current_stream(device), torch.cuda.Stream(device, priority=-1)
-    return main, side, *(torch.cuda.Event() for _ in range(3))
+    return main, side, *(torch.cuda.Event() for _ in range(2))
 
 
 def _wait(stream: torch.cuda.Stream, other: torch.cuda.Stream, event: torch.cuda.Event) -> None:
@@ -50,13 +50,8 @@ def _wait(stream: torch.cuda.Stream, other: torch.cuda.Stream, event: torch.cuda
     event.wait(stream)
 
 
-def _gpu_waits_for_host(main: torch.cuda.Stream, last_call: torch.cuda.Event) -> bool:
-    """Whether the GPU has already reached the short call before this one."""
-    if torch.cuda.is_current_stream_capturing():
-        return False
-    reached = bool(last_call.query())
-    last_call.record(main)
-    return reached
+def _gpu_waits_for_host(main: torch.cuda.Stream) -> bool:
+    return not torch.cuda.is_current_stream_capturing() and bool(main.query())
 
 
 def _together(
@@ -66,21 +61,21 @@ def _together(
     sequence_part: Callable[[], Result],
 ) -> Result:
     """Every tensor belongs to the current stream, which waits for the other before any is freed."""
-    jobs = call.q.new_zeros(kernels.QUEUE_SIZE, dtype=torch.int32)
-    few = depth.Queue(jobs, costs.sms)
-    if not jobs.is_cuda:  # The interpreter has no streams.
-        depth_part(few)
+    device = call.q.device
+    new_queue = functools.partial(call.q.new_zeros, kernels.QUEUE_SIZE, dtype=torch.int32)
+    if device.type != "cuda":  # The interpreter has no streams.
+        depth_part(depth.Queue(new_queue(), costs.sms))
         return sequence_part()
-    current = private.current_cuda_stream(jobs.device.index)
-    main, side, on_main, on_side, last_call = _streams(jobs.device, current)
-    if costs.sequence + costs.overlapped < SHORT and _gpu_waits_for_host(main, last_call):
-        depth_part(depth.Queue(jobs, 0))  # The same bits, for less of the host's time.
+    main, side, on_main, on_side = _streams(device, private.current_cuda_stream(device.index))
+    if costs.sequence + costs.overlapped < SHORT and _gpu_waits_for_host(main):
+        depth_part(depth.Queue(new_queue(), 0))  # The same bits, for less of the host's time.
         return sequence_part()
+    jobs = new_queue()
     _wait(side, main, on_main)
     _wait(main, side, on_side)  # so that the depth kernel finds the SMs empty
     try:
         torch.cuda.set_stream(side)
-        depth_part(few)
+        depth_part(depth.Queue(jobs, costs.sms))
         torch.cuda.set_stream(main)
         result = sequence_part()
         depth_part(depth.Queue(jobs, 0))
