@@ -7,6 +7,8 @@ import triton.language as tl
 
 from moda_backends.triton_common.views import View, offset
 
+_AT_ONCE = tl.constexpr(512)  # entries
+
 
 class Table(NamedTuple):
     """One sequence's row of a block table."""
@@ -26,6 +28,17 @@ def look_up(table: Table, key: tl.tensor, PAGE: tl.constexpr) -> tl.tensor:
 @triton.jit
 def exists(table: Table, page: tl.tensor) -> tl.tensor:
     return (page >= 0) & (page < table.all_pages)
+
+
+@triton.jit
+def all_exist(table: Table, start: tl.tensor, PAGE: tl.constexpr) -> tl.tensor:
+    """From key `start` on. It also caches the entries, which the keys' loads would wait for."""
+    missing = tl.zeros([_AT_ONCE], tl.int1)
+    end = tl.where(start < table.k_end, tl.cdiv(table.k_end, PAGE), 0)
+    for first in range(start // PAGE, end, _AT_ONCE):
+        entry = first + tl.arange(0, _AT_ONCE)
+        missing |= (entry < end) & ~exists(table, tl.load(table.entries + entry, mask=entry < end))
+    return tl.max(missing.to(tl.int32)) == 0
 
 
 @triton.jit

@@ -17,6 +17,7 @@ from moda_backends.triton_common.views import (
     load_tile,
     lse_index,
     offset,
+    only_if,
     padded,
     row_pointers,
     store_tile,
@@ -116,7 +117,7 @@ def forward(
     if block_table is not None:
         table = pages.Table(block_table + offset(span.number, table_stride), stop, all_pages)
         page = pages.look_up(table, start + key_steps, PAGE)
-        lost = tl.zeros([KEYS], tl.int1)
+        intact = pages.all_exist(table, start, PAGE)
     for key in range(start, stop, KEYS):
         is_key = key_steps < span.k_end - key
         if block_table is None:
@@ -128,7 +129,6 @@ def forward(
             found = is_key & pages.exists(table, page)
             keys = load_tile(k, pages.rows(k, page, place, kv_head, PAGE), found, DIM)
             values = load_tile(v, pages.rows(v, page, place, kv_head, PAGE), found, V_DIM)
-            lost |= is_key != found
             # A step ahead, so that the loads of keys never wait for the table.
             page = pages.look_up(table, place + KEYS, PAGE)
         if key_mask is not None:
@@ -145,7 +145,7 @@ def forward(
             row_max, total, acc, logits, scale * LOG2_E, values, PRECISION
         )
     if block_table is not None:
-        total = tl.where(live & (tl.max(lost.to(tl.int32)) > 0), float("nan"), total)
+        total = tl.where(only_if(live, intact == 0), float("nan"), total)
     if depth_k is not None:
         own = fused_depth.Tile(span.batch, kv_head, first, span.q_end - first, 0, slots, steps)
         row_max, total, acc = fused_depth.forward(
