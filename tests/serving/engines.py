@@ -16,6 +16,7 @@ SIZES = {"max_position_embeddings": 128, "head_dim": 16}
 # Steps of 24 tokens split the long prompts, and mix them with others' decoding.
 SETTINGS = {"max_model_len": 80, "max_num_batched_tokens": 24, "max_num_seqs": 4, "block_size": 16}
 SETTINGS |= {"skip_tokenizer_init": True, "dtype": "float32", "kv_cache_memory_bytes": 2**20}
+SETTINGS |= {"gpu_memory_utilization": 0.01} if DEVICE == "cuda" else {}  # to share the GPU
 SETTINGS |= {"enforce_eager": True, "kernel_config": {"enable_jit_warmup": False}}
 YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0, "attention_factor": 1.3}
 YARN["original_max_position_embeddings"] = 32
