@@ -61,6 +61,7 @@ def overlapping(monkeypatch):
     from moda_backends.moda import hiding, overlap
 
     monkeypatch.setattr(hiding, "LEAST_SAVING", -torch.inf)
+    monkeypatch.setattr(hiding, "ISSUING", 0)
     monkeypatch.setattr(overlap, "SHORT", 0)
     with mock.patch.object(overlap, "_together", wraps=overlap._together) as spy:
         yield spy

@@ -13,9 +13,8 @@ from moda_backends.stream.call import UNCHANGED
 from moda_dispatch.dispatch import AUTO
 from moda_dispatch.hf import batching, masks
 from moda_dispatch.nn.attention import depth_bias_of
-from moda_dispatch.nn.decoding import attend_then_append
 from moda_dispatch.nn.sharding import is_distributed
-from moda_dispatch.nn.stream import attend_and_append
+from moda_dispatch.nn.stream import attend_and_append, attend_then_append
 
 NAME = "moda"
 _PLAIN = (masking_utils.causal_mask_function, masking_utils.bidirectional_mask_function)

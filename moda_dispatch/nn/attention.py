@@ -11,7 +11,6 @@ from moda_dispatch import arguments
 from moda_dispatch.nn import sharding
 from moda_dispatch.nn.cache import KVCache
 from moda_dispatch.nn.context_parallel import ContextParallel
-from moda_dispatch.nn.decoding import attend_then_append
 from moda_dispatch.nn.heads import (
     HeadNorm,
     fused_transform,
@@ -20,7 +19,7 @@ from moda_dispatch.nn.heads import (
     transformed,
 )
 from moda_dispatch.nn.rotary import Rotation, checked_theta, packed_positions
-from moda_dispatch.nn.stream import DepthStream, attend_and_append
+from moda_dispatch.nn.stream import DepthStream, attend_and_append, attend_then_append
 
 
 def _check_kinds(rotation: object, cache: object, context_parallel: object) -> None:

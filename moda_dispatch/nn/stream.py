@@ -5,11 +5,12 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from moda_backends.moda.call import MoDABackend, MoDACall, Passes
+from moda_backends.moda.call import MoDABackend, MoDACall
 from moda_backends.stream import operators, store
-from moda_backends.stream.call import UNCHANGED, Choice, QueryNorm, Slot, Source, Transform
+from moda_backends.stream.call import UNCHANGED, Choice, QueryNorm, Slot, Transform
 from moda_dispatch import arguments, checks, moda
 from moda_dispatch.nn.plain_stream import PlainStream
+from moda_dispatch.nn.plans import Checked, planned
 
 _SLOT = ("B", "T", "Hkv", "D")
 _SLOTS = ("B", "T", "L", "Hkv", "D")
@@ -156,6 +157,17 @@ def attend_and_append(
     q and k first go through their transforms, which share a rotation. Returns None if the backend
     is a user's own, or the stream a plain one.
     """
+    if (checked := planned(_checked_layer, stream, q, k, v, backend, options)) is None:
+        return None
+    call, chosen = checked
+    choice, norm = Choice(chosen.name, 0, True), QueryNorm(q_by.weight, q_by.eps)
+    out, _, _, longer = _ATTEND(operators.stream_of(stream), choice, k_by, norm, call)
+    return out if options["cu_seqlens"] is None else out.squeeze(0), longer
+
+
+def _checked_layer(
+    stream: Tensor, q: Tensor, k: Tensor, v: Tensor, backend: str, options: dict[str, Any]
+) -> Checked | None:
     _check_stream(stream)
     if isinstance(stream, PlainStream):
         return None
@@ -163,32 +175,43 @@ def attend_and_append(
     if not store.is_empty(stream):
         _check_fit(stream, call.q, call.k.shape)
     chosen = _select(stream, call, 0, backend)
-    if chosen._passes is None:
-        return None
-    choice, norm = Choice(chosen.name, 0, True), QueryNorm(q_by.weight, q_by.eps)
-    out, _, _, longer = _ATTEND(operators.stream_of(stream), choice, k_by, norm, call)
-    return out if options["cu_seqlens"] is None else out.squeeze(0), longer
+    return None if chosen._passes is None else (call, chosen)
 
 
-def checked_step(
+def attend_then_append(
     stream: Tensor, q: Tensor, k: Tensor, v: Tensor, slot: tuple[Tensor, Tensor], backend: str,
-    options: dict[str, Any],
-) -> tuple[Passes, MoDACall, Source] | None:  # fmt: skip
-    """For `operators.step`. None for anything unusual, which `attend` and `append` then judge."""
+    **options: Any,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """`attend`, then `append` of another k and v, such as a cache's newest."""
+    is_inference = not torch.compiler.is_compiling() and not torch.is_grad_enabled()
+    if is_inference and (step := planned(_checked_step, stream, q, k, v, backend, options, *slot)):
+        new = Slot(*slot) if slot[0].ndim == 4 else Slot(slot[0][None], slot[1][None])
+        if result := operators.step(stream, *step, new):
+            return result if options["cu_seqlens"] is None else (result[0].squeeze(0), result[1])
+    out, stream = DepthStream.attend(stream, q, k, v, backend=backend, **options)
+    return out, DepthStream.append(stream, *slot)
+
+
+def _checked_step(
+    stream: Tensor, q: Tensor, k: Tensor, v: Tensor, backend: str, options: dict[str, Any],
+    *slot: Tensor,
+) -> Checked | None:  # fmt: skip
+    """None for anything unusual, which `attend` and `append` then judge."""
     _check_stream(stream)
     call = _call(q, k, v, **options)
-    (k, v), q = _checked_slot(*slot), call.q
+    (k, _), q = _checked_slot(*slot), call.q
     batch, tokens, _, dim = q.shape
     fits = k.shape == (batch, tokens, call.k.shape[2], dim) and call.v.shape[3] == dim
-    if isinstance(stream, PlainStream) or not fits or k.dtype != q.dtype or k.device != q.device:
+    alike = k.device == q.device and all(x.dtype == q.dtype for x in slot)
+    if isinstance(stream, PlainStream) or not fits or not alike:
         return None
     if not store.is_empty(stream):
         _check_fit(stream, k, k.shape)
-    passes = _select(stream, call, 0, backend)._passes
+    chosen = _select(stream, call, 0, backend)
     # With no slots, the `torch` backend's own run can hand the call to SDPA.
-    if passes is None or (store.is_empty(stream) and not passes.depth_kernel):
+    if chosen._passes is None or (store.is_empty(stream) and not chosen._passes.depth_kernel):
         return None
-    return passes, call, Source(k, v, UNCHANGED)
+    return call, chosen
 
 
 def _checked_slot(k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:

@@ -144,6 +144,7 @@ def test_overlapped_with_a_ledger(overlapping):
     [
         ((16384, 16, 64), True),
         ((1024, 16, 64), False),  # It saves less than its launches are worth.
+        ((4096, 16, 36), False),  # The host would take longer over it than the GPU.
         ((16384, 256, 64), False),  # q is too large to merge
     ],
 )

@@ -64,7 +64,9 @@ def test_rounding_hides_no_nan_or_inf(write, bad):
 def test_the_slots_take_half_the_memory():
     k = torch.ones(1, 3, 2, 64, dtype=torch.bfloat16)
     buffer = store.slots_of(DepthStream.append(DepthStream.empty(4, slot_bits=8), k, k)).buffer
-    assert buffer.depth_k.nbytes + buffer.depth_v.nbytes == 4 * k.nbytes * (1 + 2 / 64)
+    assert buffer.memory.depth_k.nbytes + buffer.memory.depth_v.nbytes == 4 * k.nbytes * (
+        1 + 2 / 64
+    )
 
 
 CASES = {

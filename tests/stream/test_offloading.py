@@ -74,7 +74,7 @@ def test_what_is_offloaded_and_when_the_slots_are_freed(backend, bits):
     with as_numbers(seen):
         loss, buffer = run()
     # No handle goes through the hook. Only beside 8-bit slots are the exact keys a copy.
-    assert max(map(len, seen)) < 6 and seen.count((1, 5, 2, 2, 8)) == (3 if bits else 0)
+    assert max(map(len, seen)) < 6 and seen.count((2, 1, 5, 2, 8)) == (3 if bits else 0)
     assert_same(torch.autograd.grad(loss, x, retain_graph=True)[0], expected)
     assert buffer() is not None
     assert_same(torch.autograd.grad(loss, x)[0], expected)

@@ -321,7 +321,7 @@ def test_one_buffer_holds_the_slots_and_the_sequences_keys(reentrant, monkeypatc
 def test_the_backward_frees_the_slots():
     stack = models.blocks(2)
     x, stream = stack[1](*stack[0](models.tokens(1, 3, like=stack), DepthStream.empty(3)))
-    memory = StorageWeakRef(store.slots_of(stream).buffer.memory.untyped_storage())
+    memory = StorageWeakRef(store.slots_of(stream).buffer.memory.whole.untyped_storage())
     loss = x.sum()
     del stream
     assert not memory.expired()

@@ -26,8 +26,8 @@ from moda_backends.moda import depth, fused, offsets, overlap, sequence, sinks
 from moda_backends.moda.call import DepthGrads, MoDACall, Upstream, empty_results
 from moda_backends.norm_rope import launchers as norm_rope
 from moda_backends.norm_rope.operator import NormRopeCall
-from moda_backends.stream.buffer import Buffer
-from moda_backends.stream.call import UNCHANGED, Pair, Slot, Source, Transform
+from moda_backends.stream.buffer import Memory, write
+from moda_backends.stream.call import UNCHANGED, Pair, Slot, Transform
 from moda_backends.stream.gradient import Gradient
 from tests.triton_common.descriptors import bad_descriptors
 
@@ -146,13 +146,11 @@ def through_a_stream(call, in_eight_bits=False, overlapped=False):
     k, slots = call.k, call.current_depth
     shape = (*k.shape[:2], slots + 2, 2, *k.shape[2:])
     angles = k.new_empty(k.shape[1], k.shape[3] // 2, dtype=torch.float32)
-    buffer, by = (
-        Buffer(k, shape, in_eight_bits),
-        Transform(k.new_empty(k.shape[3]), angles, angles, 1e-6),
-    )
-    buffer.write(slots, Source(k, k, by, k), keep=True)
-    call = call._replace(depth_k=buffer.depth_k, depth_v=buffer.depth_v)
-    gradient, entry = Gradient.borrowing(k.new_empty(shape)).with_entry(call)
+    memory = Memory.empty(k, shape, in_eight_bits)
+    by = Transform(k.new_empty(k.shape[3]), angles, angles, 1e-6)
+    write(Slot(k, k), by, memory, slots, in_eight_bits)
+    call = call._replace(depth_k=memory.depth_k, depth_v=memory.depth_v)
+    gradient, entry = Gradient.borrowing(k.new_empty(shape)).with_entry(call.q, slots, 0.1)
     (out, lse), grads = empty_results(call), DepthGrads(None, None, call.depth_bias, entry)
     if overlapped:
         overlap.forward(call, lambda: (out, lse))
@@ -167,10 +165,10 @@ def through_a_stream(call, in_eight_bits=False, overlapped=False):
 def slots_with_less(k):
     shape, angles = (*k.shape[:2], 4, 2, *k.shape[2:]), k.new_empty(k.shape[1], k.shape[3] // 2)
     call = make_call(k.shape[3], k.dtype, slots=3)
-    gradient, _ = Gradient.zero(shape, k).with_entry(call)
+    gradient, _ = Gradient.zero(shape, k).with_entry(call.q, 3, 0.1)
     gradient.settled(3)
     for by in (UNCHANGED._replace(cos=angles, sin=angles), UNCHANGED._replace(weight=k[0, 0, 0])):
-        Buffer(k, shape, True).write(0, Source(k, k, by), keep=False)
+        write(Slot(k, k), by, Memory.empty(k, shape, True), 0, False)
         gradient.of_slot(2, False, Slot(k, k), by)
         gradient.settled(3).of_slot(2, False, Slot(k, k), by, Pair(k, k))
 

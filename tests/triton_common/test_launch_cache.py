@@ -1,5 +1,7 @@
 """A cached launcher launches what it would have launched."""
 
+import copy
+import functools
 import os
 import subprocess
 import sys
@@ -8,9 +10,11 @@ from unittest import mock
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from moda_backends.core import private
 from moda_backends.moda import fused, overlap
+from moda_backends.stream import attention as stream_attention
 from moda_backends.triton_common import launch_cache
 from moda_backends.triton_common.launch import view
 from moda_dispatch.nn import DepthStream, KVCache, MoDAttention
@@ -18,6 +22,7 @@ from tests import models
 from tests.gla import harness as gla
 from tests.harness import DEVICE, HALF, ON_GPU, Case, Expected, needs_gpu, run
 from tests.hstu import harness as hstu
+from tests.triton_common import by_address
 
 
 class Kernel:
@@ -97,6 +102,34 @@ def test_a_descriptor_follows_its_tensor(kernel):
     assert kernel.through_triton == 2 and kernel.launches[-1][1].shape == x.shape
 
 
+@pytest.mark.parametrize(
+    "part",
+    [
+        lambda x: x.select(0, 3),
+        lambda x: x.unbind(1)[1],
+        lambda x: x.narrow(0, 1, 2).movedim(0, 1).select(1, 1),
+    ],
+    ids=["select", "unbind", "a view of a view"],
+)
+def test_a_view_follows_its_tensor(kernel, part):
+    @launch_cache.cached
+    def launch(x):
+        launch_cache.start(kernel, 1, part(x), part(out := torch.empty_like(x)), 0, 0, TILE=1)
+        return out
+
+    for x in [torch.zeros(5, 2, 8)[1:] for _ in range(4)]:
+        out = launch(x)
+        assert kernel.launches[-1][1:3] == [part(x).data_ptr(), part(out).data_ptr()]
+    assert kernel.through_triton == 2
+
+
+def test_a_launcher_that_returns_a_view_always_runs(kernel):
+    launch = launcher(kernel, lambda out: out.narrow(0, 0, 4))
+    for _ in range(4):
+        launch(fresh(), fresh())
+    assert kernel.through_triton == 4
+
+
 def test_tensors_that_were_the_same_need_not_stay_so(kernel):
     launch, x = launcher(kernel), fresh()
     for second in (x, x, fresh()):
@@ -156,9 +189,7 @@ def after_frozen_layers():
     x, stream = first.requires_grad_(False)(
         torch.ones(1, 64, 64).to(DEVICE, HALF), DepthStream.empty(2)
     )
-    with mock.patch.object(fused, "backward", wraps=fused.backward) as backward:
-        second(x, stream)[0].sum().backward()
-    assert backward.called or ON_GPU  # Only Hopper fuses.
+    second(x, stream)[0].sum().backward()
 
 
 USUAL_CALLS = {
@@ -196,6 +227,13 @@ def test_every_launch_of_a_usual_call_is_cached(name, through_triton):
     assert 0 < counts[0] < counts[1] == counts[2]
 
 
+@pytest.mark.skipif(ON_GPU, reason="only Hopper fuses")
+def test_the_call_after_frozen_layers_is_fused(through_triton):
+    with mock.patch.object(fused, "backward", wraps=fused.backward) as backward:
+        after_frozen_layers()
+    assert backward.called
+
+
 @torch.no_grad()
 def test_growing_keys_send_only_two_layers_of_a_step_through_triton(through_triton):
     stack = models.blocks(8, HALF, DEVICE, backend="triton", depth_bias=0.0)
@@ -229,6 +267,45 @@ def test_cached_launches_give_the_right_result(case):
     args["v"].detach().neg_()
     with mock.patch.object(triton.JITFunction, "run", side_effect=AssertionError):
         Expected(args).check(run("triton", args))
+
+
+MODELS = {
+    "plain": ({}, None, models.directly),
+    "norm and bias": ({"qk_norm": True, "depth_bias": 0.0}, None, models.directly),
+    "no rotation": ({"rope_theta": None}, None, models.directly),
+    "unrotated depth": ({"rotate_depth": False}, None, models.directly),
+    "8 bits": ({"qk_norm": True}, 8, models.directly),
+    "recomputed": ({"qk_norm": True}, None, functools.partial(checkpoint, use_reentrant=True)),
+}
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("name", MODELS)
+def test_a_repeated_training_step_gives_the_same_bits(name, monkeypatch):
+    options, bits, call = MODELS[name]
+    stack = models.blocks(3, HALF, DEVICE, backend="triton", **options)
+    x = models.tokens(2, 7, like=stack)
+
+    def loss(x):
+        stream = DepthStream.empty(6, slot_bits=bits)
+        for block in stack:
+            x, stream = call(block, x, stream)
+        return models.loss_of(x)
+
+    expected = copy.deepcopy(models.gradients(stack, x, lambda: loss(x)))
+    launch_cache.forget()
+    if not ON_GPU:
+        by_address.enable(monkeypatch)
+    earlier = [loss(-x), loss(2 * x)]  # alive together, so that each has other addresses
+    for each in earlier:
+        each.backward(retain_graph=True)
+    with mock.patch.object(
+        stream_attention, "whole_call", wraps=stream_attention.whole_call
+    ) as spy:
+        got = models.gradients(stack, x, lambda: loss(x))
+    torch.testing.assert_close(got, expected, rtol=0, atol=0)
+    # A plain copy, and the sum of a bias's gradient, are PyTorch's. Other passes repeat whole.
+    assert spy.called == (name in ("no rotation", "norm and bias"))
 
 
 @pytest.mark.kernels

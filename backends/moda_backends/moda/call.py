@@ -157,6 +157,7 @@ class Passes(NamedTuple):
     forward: Callable[[MoDACall], tuple[Tensor, Tensor]]
     backward: Callable[[MoDACall, Upstream, DepthGrads], tuple[Tensor, Tensor, Tensor]]
     depth_kernel: bool = False  # which can write an `Entry` and read slots in 8 bits
+    all_ours: bool = False  # whether it launches no kernel but through `launch_cache.start`
 
 
 def empty_results(call: MoDACall) -> tuple[Tensor, Tensor]:

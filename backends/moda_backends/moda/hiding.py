@@ -17,6 +17,7 @@ BACKWARD_READS, PORTABLE = 1.3, 1.7  # times as long
 MOST = 0.45  # of the SMs. More would only wait for the memory bus.
 JOINING = 10  # microseconds
 LEAST_SAVING = 40  # microseconds that are worth the host's time over an overlap's launches
+ISSUING = 400  # microseconds that the host takes over an overlapped pass, at the least
 FUSED_EXPOSED = 0.8  # of the time that the slots take on the bus
 FUSED_SLOWDOWN = 0.06  # of the sequence part, in the fused kernels' smaller tiles
 
@@ -32,11 +33,12 @@ class Costs(NamedTuple):
 
     @property
     def overlaps(self) -> bool:
-        return self.overlapped + LEAST_SAVING < self.in_turn
+        saves = self.overlapped + LEAST_SAVING < self.in_turn
+        return saves and self.sequence + self.in_turn > ISSUING
 
     @property
     def fuses(self) -> bool:
-        return self.fused < min(self.in_turn, self.overlapped + LEAST_SAVING)
+        return self.fused < (self.overlapped + LEAST_SAVING if self.overlaps else self.in_turn)
 
 
 def costs(call: MoDACall, backward: bool = False, writes: bool = False) -> Costs:

@@ -113,5 +113,5 @@ def backend(name: str, engine: Engine) -> MoDABackend:
         if not reasons and (call.depth_k is not None or call.sinks is not None):
             yield from triton_objections(call)
 
-    passes = Passes(partial(forward, engine), partial(backward, engine), depth_kernel=True)
+    passes = Passes(partial(forward, engine), partial(backward, engine), True, engine.fuses)
     return operator.backend(name, passes, objections, engine.supports)

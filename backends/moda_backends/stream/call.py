@@ -2,9 +2,10 @@
 
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
-from moda_backends.core.wiring import Differentiable
+from moda_backends.core.wiring import Differentiable, Grads
 
 
 class Stream(NamedTuple):
@@ -38,14 +39,27 @@ class Slot(NamedTuple):
     v: Differentiable | None
     stacked: bool = False
 
+    def halves(self) -> tuple[Tensor, Tensor]:
+        k, v = self.k.unbind(2) if self.v is None else (self.k, self.v)
+        return k, v
 
-class Source(NamedTuple):
-    """What a slot is written from."""
 
-    k: Tensor
-    v: Tensor
-    by: Transform
-    raw_k: Tensor | None = None  # to be filled with a copy of k
+class SlotShape(NamedTuple):
+    batch: int
+    tokens: int
+    heads: int
+    dim: int
+    dtype: torch.dtype
+    stacked: bool
+
+    def empty_grads(self, like: Tensor) -> tuple[Grads, Tensor, Tensor]:
+        """For a `Slot`'s fields, on the device of `like`. Then the same memory as dk and dv."""
+        batch, tokens, heads, dim, dtype, stacked = self
+        if stacked:
+            both = like.new_empty((batch, tokens, 2, heads, dim), dtype=dtype)
+            return {"k": both}, both.select(2, 0), both.select(2, 1)
+        dk, dv = (like.new_empty((batch, tokens, heads, dim), dtype=dtype) for _ in "kv")
+        return {"k": dk, "v": dv}, dk, dv
 
 
 class QueryNorm(NamedTuple):

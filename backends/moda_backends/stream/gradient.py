@@ -7,7 +7,7 @@ dense part. A `Gradient` never changes, so forks, hooks and further backwards ca
 
 import threading
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,9 +15,9 @@ from torch import Tensor
 from moda_backends.core import private
 from moda_backends.core.tensors import ceil_div
 from moda_backends.core.wiring import Grads
-from moda_backends.moda.call import Entry, MoDACall
+from moda_backends.moda.call import Entry
 from moda_backends.norm_rope.operator import takes
-from moda_backends.stream.call import Ledger, Pair, Slot, Transform
+from moda_backends.stream.call import Ledger, Pair, Slot, SlotShape, Transform
 from moda_backends.stream.tiles import ledger_entries
 
 _CHANGED = (
@@ -92,28 +92,28 @@ class Gradient(NamedTuple):
             total += base[:, :, :slots]
         return self._from(total, slots)
 
-    def _claims_entry(self, call: MoDACall) -> bool:
+    def _claims_entry(self, heads: int, scale: float) -> bool:
         if self.ledger is None or self.claimed is None:
             return False
-        vectors, _, entries, _, scale = self.ledger
-        fits = (vectors.shape[3], scale) == (call.q.shape[2], call.scale)
+        vectors, entries = self.ledger.vectors, self.ledger.entries
+        fits = (vectors.shape[3], self.ledger.scale) == (heads, scale)
         with _CLAIMING:
             if mine := fits and self.claimed[0] == entries < vectors.shape[2] // 2:
                 self.claimed[0] += 1
         return mine
 
-    def with_entry(self, call: MoDACall) -> tuple["Gradient", Entry]:
-        """The gradient as it will be once the call's backward has filled the entry."""
-        slots = call.current_depth
-        if self.ledger is not None and self._claims_entry(call):
+    def with_entry(self, out: Tensor, slots: int, scale: float) -> tuple["Gradient", Entry]:
+        """The gradient as it will be once the backward of `out` has filled the entry."""
+        _, _, heads, dim = out.shape
+        if self.ledger is not None and self._claims_entry(heads, scale):
             ledger = self.ledger._replace(entries=self.ledger.entries + 1)
             grown = self._replace(slots=slots, ledger=ledger, ahead=None)
         else:
-            settled, entries = self.settled(slots), ledger_entries(slots, call.group)
-            width, (heads, dim) = ceil_div(slots, _WIDTH_STEP) * _WIDTH_STEP, call.q.shape[2:]
-            vectors = call.q.new_empty((*self.shape[:2], 2 * entries, heads, dim))
-            coefficients = call.q.new_empty((*self.shape[:2], entries * width, heads, 2))
-            ledger = Ledger(vectors, coefficients, 1, width, call.scale)
+            settled, entries = self.settled(slots), ledger_entries(slots, heads // self.shape[4])
+            width = ceil_div(slots, _WIDTH_STEP) * _WIDTH_STEP
+            vectors = out.new_empty((*self.shape[:2], 2 * entries, heads, dim))
+            coefficients = out.new_empty((*self.shape[:2], entries * width, heads, 2))
+            ledger = Ledger(vectors, coefficients, 1, width, scale)
             grown = settled._replace(ledger=ledger, claimed=[1])
         return grown, Entry(ledger.vectors, ledger.coefficients, ledger.entries - 1, ledger.width)
 
@@ -134,14 +134,9 @@ class Gradient(NamedTuple):
         if self.ahead is not None and index == self.slots - 1:
             source, place = self._from(self.ahead, 1), 0
         batch, tokens, _, _, heads, dim = self.shape
-        like: Any = {"dtype": self.dtype, "device": self.device}
-        if given.stacked:
-            grads = {"k": torch.empty((batch, tokens, 2, heads, dim), **like)}
-            dk, dv = grads["k"].unbind(2)
-        else:
-            dk, dv = [torch.empty((batch, tokens, heads, dim), **like) for _ in "kv"]
-            grads = {"k": dk, "v": dv}
-        if by.does_nothing and (source.ledger is None or not takes(dk)):
+        shape = SlotShape(batch, tokens, heads, dim, self.dtype, given.stacked)
+        if by.does_nothing and (source.ledger is None or not takes(source.ledger.vectors)):
+            grads, dk, dv = shape.empty_grads(torch.empty(0, device=self.device))
             source = source.settled(place + 1)
             source._copy_slot(place, dk, dv, extra)
             return (source if place == index else self)._replace(slots=index, ahead=None), grads
@@ -149,13 +144,11 @@ class Gradient(NamedTuple):
         from moda_backends.stream import launchers
 
         x = None if by.weight is None else given.k
-        dweight, ahead = launchers.backward(
-            *(dk, dv, source._checked_base(), place, source.ledger),
+        grads = launchers.backward(
+            *(shape, source._checked_base(), place, source.ledger),
             *(below_is_next and source.ledger is not None, extra, x, by),
         )
-        if dweight is not None:
-            grads["weight"] = dweight
-        return self._replace(slots=index, ahead=ahead), grads
+        return self._replace(slots=index, ahead=grads.pop("below", None)), grads
 
     def _copy_slot(self, index: int, dk: Tensor, dv: Tensor, extra: Pair) -> None:
         base = self._checked_base()

@@ -1,11 +1,14 @@
 """Launches the stream's kernels. Slots and their gradients come as [B, T, L, 2, Hkv, D]."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from moda_backends.core.tensors import ceil_div
+from moda_backends.core.wiring import Grads
 from moda_backends.norm_rope.launchers import transform, weight_gradient
-from moda_backends.stream.call import Ledger, Pair, Transform
+from moda_backends.stream.call import Ledger, Pair, SlotShape, Transform
 from moda_backends.stream.kernels import ledger as ledger_kernels
 from moda_backends.stream.kernels import slots as kernels
 from moda_backends.stream.tiles import SETTLE_COLUMNS, SETTLE_HEADS, ledger_rows, slot_rows
@@ -23,7 +26,6 @@ def _in_turn(slots: Tensor | None) -> SlotView | None:
     return SlotView(slots, batch, token, half, head, dim)
 
 
-@cached
 def write(
     k: Tensor, v: Tensor, by: Transform, exact: Tensor | None, words: Tensor | None,
     scales: Tensor | None, index: int, raw_k: Tensor | None = None,
@@ -42,10 +44,12 @@ def write(
 
 @cached
 def backward(
-    dk: Tensor, dv: Tensor, base: Tensor | None, index: int, ledger: Ledger | None, ahead: bool,
+    shape: SlotShape, base: Tensor | None, index: int, ledger: Ledger | None, ahead: bool,
     extra: Pair, x: Tensor | None, by: Transform,
-) -> tuple[Tensor | None, Tensor | None]:  # fmt: skip
-    """Fills dk and dv. Returns the weight's gradient, and the slot below's if asked."""
+) -> Grads:  # fmt: skip
+    """Of the slot's fields, of any norm's weight and, if `ahead`, of the slot "below"."""
+    like: Any = next(x for x in (ledger and ledger.vectors, by.weight, by.cos) if x is not None)
+    grads, dk, dv = shape.empty_grads(like)
     batch, tokens, heads, dim = dk.shape
     count, (rows, warps) = batch * tokens * heads, slot_rows(dim)
     programs = ceil_div(count, rows)
@@ -63,7 +67,9 @@ def backward(
         *(None if x is None else view(x), *transform(by), count, tokens, heads, dim // 2, rows),
         num_warps=warps,
     )
-    return None if parts is None or by.weight is None else weight_gradient(parts, by.weight), below
+    if parts is not None and by.weight is not None:
+        grads["weight"] = weight_gradient(parts, by.weight)
+    return grads if below is None else grads | {"below": below}
 
 
 @cached

@@ -147,7 +147,8 @@ def opened(tensor: Tensor) -> Gradient:
 
 
 def _token(gradient: Gradient) -> Tensor:
-    return store.hang(gradient, store.stand_in(gradient.shape, gradient.dtype, gradient.device))
+    nan = torch.full((), math.nan, dtype=gradient.dtype, device=gradient.device)
+    return store.hang(gradient, nan.as_strided_(gradient.shape, store.ONE_PLACE))
 
 
 def _wrap_tokens(results: Any) -> Any:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from moda_backends.core import private
 from moda_backends.stream import store
-from moda_backends.stream.attention import Visit
+from moda_backends.stream.attention import Reading, Visit
 
 
 class _Kept(NamedTuple):
@@ -39,11 +39,10 @@ class _Hooks(NamedTuple):
             return self.users_pack(tensor)
         if not isinstance(state, Visit):
             return _Kept(tensor.detach())
-        names = ("q", "own") if state.buffer.in_eight_bits else ("q",)  # or it is in the buffer
-        held = {name: x for name in names if (x := getattr(state, name)) is not None}
+        reading = state.reading
+        held = {name: x for name in ("q", "own") if (x := getattr(reading, name)) is not None}
         packed = {name: self.users_pack(x) for name, x in held.items()}
-        dropped: Any = dict.fromkeys(held)
-        return _Ticket(tensor.new_empty(0), state._replace(**dropped), packed)
+        return _Ticket(tensor.new_empty(0), Visit(state.memory, Reading(reading.slots)), packed)
 
     def unpack(self, saved: Any) -> Tensor:
         if isinstance(saved, _Kept):
@@ -51,7 +50,8 @@ class _Hooks(NamedTuple):
         if not isinstance(saved, _Ticket):
             return self.users_unpack(saved)
         held: Any = {name: self.users_unpack(x) for name, x in saved.packed.items()}
-        return store.hang(saved.visit._replace(**held), saved.blank.new_empty(()))
+        memory, reading = saved.visit
+        return store.hang(Visit(memory, reading._replace(**held)), saved.blank.new_empty(()))
 
 
 def _needs_wrapping(pack: Any) -> bool:

@@ -12,10 +12,10 @@ from torch import Tensor
 
 from moda_backends.core import private, wiring
 from moda_backends.core.wiring import Backprop, Grads
-from moda_backends.moda.call import MoDABackend, MoDACall, Passes, Upstream, empty_results
+from moda_backends.moda.call import MoDABackend, MoDACall, Upstream, empty_results
 from moda_backends.stream import attention, lazy, offloading, store
-from moda_backends.stream.attention import Visit
-from moda_backends.stream.call import Choice, Pair, QueryNorm, Slot, Source, Stream, Transform
+from moda_backends.stream.attention import Reading, Visit
+from moda_backends.stream.call import UNCHANGED, Choice, Pair, QueryNorm, Slot, Stream, Transform
 from moda_backends.stream.gradient import Gradient
 
 _TRACED = wiring.Operator._gradients
@@ -86,11 +86,10 @@ class _Append(_OnHandles):
     handle_place, kept_results = 0, slice(1, 2)
 
     def forward(self, stream: Stream, by: Transform, slot: Slot) -> tuple[Tensor, ...]:
-        k, v = slot.k.unbind(2) if slot.v is None else (slot.k, slot.v)
-        raw = () if by.weight is None else (k.new_empty(k.shape),)
-        slots, _ = store.append(store.open_to(stream, k, False), Source(k, v, by, *raw), False)
+        slots, raw = store.append(store.open_to(stream, slot.k, False), slot, by)
         offloading.wrap_hooks()
-        return store.handle_for(slots, stream.grad_enabled), *raw
+        handle = store.handle_for(slots, stream.grad_enabled)
+        return (handle,) if raw is None else (handle, raw)
 
     def empty_results(self, stream: Stream, by: Transform, slot: Slot) -> tuple[Tensor, ...]:
         shape = store.shape_for(stream.handle, slot.k)
@@ -156,16 +155,17 @@ class Attend(_OnHandles):
     def forward(
         self, stream: Stream, choice: Choice, by: Transform, norm: QueryNorm, call: MoDACall
     ) -> tuple[Tensor, ...]:
-        slots = after = store.open_to(stream, call.k, reads=True)
-        own, passes = None, self.backends[choice.backend]._passes
-        if choice.writes:
-            after, own = store.append(slots, Source(call.k, call.v, by), keep=True)
-        q = attention.transformed_query(call.q, _for_queries(by, norm))
-        visit = Visit(slots.buffer, slots.stored, own, q)
-        results = passes.forward(attention.whole_call(call, visit, passes, choice.first_token))
+        slots = store.open_to(stream, call.k, reads=True)
+        memory, passes = slots.buffer.memory, self.backends[choice.backend]._passes
+        has_room = choice.writes and store.claim(slots)
+        out, lse, own, q = attention.FORWARD[passes.all_ours](
+            call, memory, slots.stored, has_room, choice, by, _for_queries(by, norm), passes
+        )
+        visit = Visit(memory, Reading(slots.stored, own, q))
         ticket = store.hang(visit, call.q.new_empty((), dtype=torch.uint8))
         offloading.wrap_hooks()
-        return *results, ticket, store.handle_for(after, stream.grad_enabled)
+        after = store.longer(slots, None if has_room else own) if choice.writes else slots
+        return out, lse, ticket, store.handle_for(after, stream.grad_enabled)
 
     def empty_results(self, stream: Stream, choice: Choice, *rest: Any) -> tuple[Tensor, ...]:
         call = rest[-1]
@@ -191,7 +191,7 @@ class Attend(_OnHandles):
             k = out if choice.writes else call.k
             call = call._replace(q=out, k=k, v=k)
         if not call.q.is_meta and type(call.q) is Tensor:
-            slots = store.count(handle) if backprop is None else store.kept_by(handle).slots
+            slots = store.count(handle) if backprop is None else store.kept_by(handle).reading.slots
             return int(call._replace(current_depth=slots).flops(backprop is not None))
         # A handle with no memory shows only its capacity. On average, a layer sees half of it.
         capacity = handle.shape[1 if store.is_empty(handle) else 2]
@@ -200,32 +200,26 @@ class Attend(_OnHandles):
 
     def differentiate(self, ctx: Any, backprop: Backprop, stream: Stream, *rest: Any) -> Grads:
         ticket = backprop.results[2]
-        if ctx.slots is not None and ctx.slots != store.kept_by(ticket).slots:
+        if ctx.slots is not None and ctx.slots != store.kept_by(ticket).reading.slots:
             raise RuntimeError(store.REPLACED)
         # The backward takes only a shape from its handle.
         stream = stream._replace(handle=ticket.expand(ctx.shape))
         return super().differentiate(ctx, backprop, stream, *rest)
 
     def gradients(
-        self, backprop: Backprop, _: Stream, choice: Choice, by: Transform, norm: QueryNorm,
+        self, backprop: Backprop, stream: Stream, choice: Choice, by: Transform, norm: QueryNorm,
         given: MoDACall,
     ) -> tuple[Gradient | None, Grads]:  # fmt: skip
         (out, lse, ticket), (dout, *_others, total) = backprop.results, backprop.dresults
         visit, passes = store.kept_by(ticket), self.backends[choice.backend]._passes
-        later = Gradient.zero(visit.buffer.shape, dout) if total is None else lazy.opened(total)
-        call = attention.whole_call(given, visit, passes, choice.first_token)
-        more_dq: list[Tensor] | None = None if visit.q is None else []
+        later = Gradient.zero(stream.handle.shape, dout) if total is None else lazy.opened(total)
         gradient, grads = attention.backward(
-            *(call, Upstream(out, lse, dout, None), passes, choice.first_token, visit),
-            *(later if "handle" in backprop.wanted else None, more_dq),
+            *(Upstream(out, lse, dout, None), given, visit, choice, _for_queries(by, norm), passes),
+            later if "handle" in backprop.wanted else None,
         )
-        if more_dq is not None:
-            grads |= attention.query_gradients(
-                given.q, _for_queries(by, norm), grads["q"], *more_dq
-            )
         if choice.writes:  # Its own slot gets nothing from its depth part.
             extra = Pair(grads["k"], grads["v"])
-            grads |= later.of_slot(visit.slots, False, Slot(given.k, None), by, extra)[1]
+            grads |= later.of_slot(visit.reading.slots, False, Slot(given.k, None), by, extra)[1]
         return gradient, grads
 
     def empty_grads(
@@ -239,7 +233,7 @@ class Attend(_OnHandles):
 
 
 def step(
-    handle: Tensor, passes: Passes, call: MoDACall, slot: Source
+    handle: Tensor, call: MoDACall, backend: MoDABackend, slot: Slot
 ) -> tuple[Tensor, Tensor] | None:
     """`Attend`, then `append`, if it needs no operator around it. Returns (out, the new handle).
 
@@ -247,16 +241,18 @@ def step(
     """
     if wiring.is_differentiated() or not wiring.is_eager((*call, handle, slot.k, slot.v)):
         return None
-    result: tuple[Tensor, Tensor] = wiring.run_on(call.q.device, _step, handle, passes, call, slot)
+    result: tuple[Tensor, Tensor] = wiring.run_on(call.q.device, _step, handle, call, backend, slot)
     return result
 
 
-def _step(handle: Tensor, passes: Passes, call: MoDACall, slot: Source) -> tuple[Tensor, Tensor]:
-    slots = store.open_to(stream_of(handle), slot.k, reads=True)
-    visit = Visit(slots.buffer, slots.stored, None, None)
-    out, _ = passes.forward(attention.whole_call(call, visit, passes, 0))
+def _step(
+    handle: Tensor, call: MoDACall, backend: MoDABackend, slot: Slot
+) -> tuple[Tensor, Tensor]:
+    slots, passes = store.open_to(stream_of(handle), slot.k, reads=True), backend._passes
+    where = slots.buffer.memory, Reading(slots.stored), Choice(backend.name, 0, False)
+    out, _ = passes.forward(attention.whole_call(call, *where, passes))
     offloading.wrap_hooks()
-    return out, store.handle_for(store.append(slots, slot, keep=False)[0], False)
+    return out, store.handle_for(store.append(slots, slot, UNCHANGED)[0], False)
 
 
 def _for_queries(by: Transform, norm: QueryNorm) -> Transform:

@@ -9,7 +9,6 @@ A stream with no slots has no shape yet. Its handle is an ordinary tensor of sha
 in int8 if the slots are to have 8 bits.
 """
 
-import math
 import threading
 from typing import Any, NamedTuple
 
@@ -17,8 +16,8 @@ import torch
 from torch import Tensor
 
 from moda_backends.core import private
-from moda_backends.stream.buffer import Buffer, current_cuda_stream, loose_slot
-from moda_backends.stream.call import UNCHANGED, Source, Stream
+from moda_backends.stream.buffer import Buffer, current_cuda_stream, write
+from moda_backends.stream.call import UNCHANGED, Slot, Stream, Transform
 
 _LOST = (
     "this DepthStream has lost its slots, because it was copied, cast, sliced, offloaded or moved "
@@ -36,7 +35,7 @@ REPLACED = (
     "Give the checkpointed function the stream as an argument, and return the new one."
 )
 TAGS = (torch.Tag.cudagraph_unsafe,)  # The compiler's CUDA graphs copy their inputs.
-_ONE_PLACE = (0,) * 6  # strides
+ONE_PLACE = (0,) * 6  # strides
 _CLAIMING = threading.Lock()  # Threads that append to one stream all want the same place.
 
 
@@ -64,11 +63,6 @@ def fake_handle(like: Tensor, shape: tuple[int, ...]) -> Tensor:
     return like.new_empty_strided(shape, [0] * len(shape))
 
 
-def stand_in(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """One element of NaN, so that using it as data cannot pass unnoticed."""
-    return torch.full((), math.nan, dtype=dtype, device=device).as_strided_(shape, _ONE_PLACE)
-
-
 def hang(state: object, on: Tensor) -> Tensor:
     """Views and aliases of the tensor share the state; copies do not."""
     on.untyped_storage().moda_state = state  # type: ignore[attr-defined]
@@ -90,8 +84,10 @@ def handle_for(slots: Slots, grad_enabled: bool) -> Tensor:
     # no_grad leaves forward-mode differentiation on; the forward of a Function turns both off.
     untracked = not grad_enabled and not private.forward_ad_enabled()
     buffer = slots.buffer
-    handle = stand_in(buffer.shape, buffer.dtype, buffer.device)
-    return hang(slots._replace(untracked=untracked), handle)
+    nan: Any = buffer.one_nan()  # so that using a handle as data cannot pass unnoticed
+    nan.moda_state = slots if slots.untracked == untracked else slots._replace(untracked=untracked)
+    handle = buffer.memory.whole.new_empty(0, dtype=buffer.dtype)
+    return handle.set_(nan, 0, buffer.shape, ONE_PLACE)
 
 
 def slots_of(handle: Tensor) -> Slots:
@@ -111,7 +107,7 @@ def readable(handle: Tensor) -> Slots:
     if slots.loose:
         buffer = slots.buffer.fork(slots.stored)
         for index, slot in enumerate(slots.loose, slots.stored):
-            buffer.write(index, Source(slot[:, :, 0], slot[:, :, 1], UNCHANGED), keep=False)
+            write(Slot(slot[0], slot[1]), UNCHANGED, buffer.memory, index, False)
         buffer.filled = slots.size
         slots = slots._replace(buffer=buffer, stored=slots.size, loose=())
         hang(slots, handle)
@@ -132,9 +128,13 @@ def open_to(stream: Stream, k: Tensor, reads: bool) -> Slots:
     return slots
 
 
-def append(slots: Slots, source: Source, keep: bool) -> tuple[Slots, Tensor | None]:
-    """Returns one more slot, and if `keep`, the new one as [B, T, 2, Hkv, D]."""
-    buffer, stored, loose, unread, _ = slots
+def claim(slots: Slots) -> bool:
+    """Whether the next slot gets the next place in the buffer.
+
+    A checkpoint's recomputation, or a fork, finds it taken. Most never read their slot, so it stays
+    loose, and the buffer is copied only if one does.
+    """
+    buffer, stored, loose, _, _ = slots
     with _CLAIMING:
         taken = bool(loose) or buffer.filled > stored
         if not taken and not buffer.recomputed and private.in_backward():
@@ -144,15 +144,24 @@ def append(slots: Slots, source: Source, keep: bool) -> tuple[Slots, Tensor | No
             raise ValueError(f"this DepthStream is full: its capacity is {buffer.shape[2]} slots")
         if not taken:
             buffer.filled = stored + 1
-    if not taken:
-        return Slots(buffer, stored + 1, (), unread + 1), buffer.write(stored, source, keep)
-    # A checkpoint's recomputation, or a fork. Most never read the slot, so the buffer is copied
-    # only if one does.
-    slot = loose_slot(source)
-    return Slots(buffer, stored, (*loose, slot), unread + 1), slot
+    return not taken
+
+
+def longer(slots: Slots, loose: Tensor | None) -> Slots:
+    """With one more slot: this loose one, or else the one in the place that was claimed."""
+    if loose is None:
+        return Slots(slots.buffer, slots.stored + 1, (), slots.unread + 1)
+    return Slots(slots.buffer, slots.stored, (*slots.loose, loose), slots.unread + 1)
+
+
+def append(slots: Slots, slot: Slot, by: Transform) -> tuple[Slots, Tensor | None]:
+    """Returns one more slot, and if there is a norm, a copy of the key as it came."""
+    memory = slots.buffer.memory if claim(slots) else None
+    loose, raw = write(slot, by, memory, slots.stored, False)
+    return longer(slots, loose), raw
 
 
 def contents(handle: Tensor) -> tuple[Tensor, Tensor]:
     """The live slots, as depth_k and depth_v."""
     slots = readable(handle)
-    return slots.buffer.decoded(slots.stored)
+    return slots.buffer.memory.decoded(slots.stored, slots.buffer.dtype)

@@ -1,4 +1,4 @@
-"""Layers that repeat a step's call share its validation, and those that differ do not."""
+"""Layers that repeat a call share its validation, and those that differ do not."""
 
 from unittest import mock
 
@@ -7,7 +7,8 @@ import torch
 
 from moda_dispatch import BackendUnavailable, checks
 from moda_dispatch.nn import DepthStream
-from moda_dispatch.nn.decoding import attend_then_append
+from moda_dispatch.nn.stream import attend_then_append
+from tests import models
 from tests.harness import DEVICE, OWN_BACKENDS
 
 pytestmark = pytest.mark.kernels
@@ -66,6 +67,28 @@ def test_more_layers_need_no_more_validation(backend):
             step([layer(backend) for _ in range(depth)])
         counts.append(check.call_count)
     assert counts[0] == counts[1] > 0
+
+
+def test_in_training_too_more_layers_need_no_more_validation():
+    counts = []
+    for depth in (2, 4):
+        stack = models.blocks(depth)
+        with mock.patch.object(checks, "dense_call", wraps=checks.dense_call) as check:
+            models.streamed(stack, models.tokens(1, 3, like=stack))
+        counts.append(check.call_count)
+    assert counts[0] == counts[1] > 0
+
+
+def test_layers_that_differ_in_training_keep_their_own_options():
+    stack = models.blocks(6, depth_bias=0.0)
+    stack[2].attention.window, stack[4].attention.causal = 2, False
+    stack[3].attention.depth_bias = None
+    x = models.tokens(2, 7, like=stack)
+    got, expected = (
+        models.gradients(stack, x, lambda run=run: models.loss_of(run(stack, x)))
+        for run in (models.streamed, models.concatenated)
+    )
+    models.assert_same(got, expected)
 
 
 @pytest.mark.parametrize(
