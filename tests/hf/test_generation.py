@@ -98,8 +98,11 @@ def check_batch(model, **options):
 @pytest.mark.parametrize("name", MODELS)
 @needs_batching
 def test_generate_batch(name):
+    model = MODELS[name]()
+    if name == "gpt_oss":  # Its Python loop over experts waits for the GPU, which no graph can.
+        model.set_experts_implementation("batched_mm")
     with mock.patch.object(batching, "_on_pages", wraps=batching._on_pages) as on_pages:
-        check_batch(MODELS[name]())
+        check_batch(model)
     assert on_pages.called == (name not in ("gemma2", "mistral", "gpt_oss", "deepseek_v3"))
 
 
