@@ -250,9 +250,9 @@ class Expected(Allowance):
 
 
 def check_each_run(expected, first, run_again):
-    """On a GPU, a launcher's second run is recorded, and its third comes from the cache."""
+    """On a GPU, a launcher's second or third run is recorded, and the next comes from the cache."""
     expected.check(first)
-    for _ in range(2 * ON_GPU):
+    for _ in range(3 * ON_GPU):
         expected.check(run_again())
 
 

@@ -40,7 +40,7 @@ def sharded(name):
         x = x.chunk(ranks)[dist.get_rank()]
     for module in (*model.stack, model) if "fsdp" in name else ():
         fully_shard(module, mesh=mesh["fsdp"])
-    for _ in range(3 if ON_GPU else 1):  # to reach the launch cache
+    for _ in range(4 if ON_GPU else 1):  # to reach the launch cache
         grads = gradients(model.stack, x, lambda: shape[0] * loss_of(model(x, **options)))
     return whole(grads)
 

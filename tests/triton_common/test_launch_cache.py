@@ -220,11 +220,19 @@ def through_triton(monkeypatch):
 
 @pytest.mark.parametrize("name", USUAL_CALLS)
 def test_every_launch_of_a_usual_call_is_cached(name, through_triton):
+    """A pass that proves unrepeatable as a whole takes one more call to record its parts."""
     counts = []
-    for _ in range(3):
+    for _ in range(4):
         USUAL_CALLS[name]()
         counts.append(through_triton.call_count)
-    assert 0 < counts[0] < counts[1] == counts[2]
+    assert 0 < counts[0] < counts[2] == counts[3]
+
+
+def test_an_overlap_is_never_repeated_whole(through_triton):
+    with mock.patch.object(overlap, "_together", wraps=overlap._together) as together:
+        for _ in range(3):
+            USUAL_CALLS["overlapped"]()
+    assert together.call_count == 6
 
 
 @pytest.mark.skipif(ON_GPU, reason="only Hopper fuses")
@@ -261,11 +269,24 @@ def test_the_switch(setting, devices):
 def test_cached_launches_give_the_right_result(case):
     import triton
 
-    for _ in range(2):
+    for _ in range(3):
         run("triton", case.arguments())
     args = case.arguments()
     args["v"].detach().neg_()
     with mock.patch.object(triton.JITFunction, "run", side_effect=AssertionError):
+        Expected(args).check(run("triton", args))
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("case", [Case(batch=1, tq=37), Case(dim=72)], ids=["fused", "split"])
+def test_a_call_repeated_whole_gives_the_right_result(case, monkeypatch):
+    if not ON_GPU:
+        by_address.enable(monkeypatch)
+    for _ in range(2):
+        run("triton", case.arguments())
+    args = case.arguments()
+    args["depth_v"].detach().neg_()
+    with mock.patch.object(fused, "_fits", side_effect=AssertionError):
         Expected(args).check(run("triton", args))
 
 

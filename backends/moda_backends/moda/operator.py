@@ -1,17 +1,16 @@
-"""Makes a backend of MoDA from its two passes."""
+"""Makes a differentiable operator of MoDA from its two passes."""
 
-from collections.abc import Callable, Iterable
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from moda_backends.core.backend import Backend
 from moda_backends.core.wiring import Backprop, Grads, Operator
 from moda_backends.moda import growing
 from moda_backends.moda.call import (
     DepthGrads,
-    MoDABackend,
     MoDACall,
     Passes,
     Upstream,
@@ -20,9 +19,13 @@ from moda_backends.moda.call import (
 )
 
 
-def _depth_grads(backprop: Backprop, call: MoDACall) -> Grads:
+def _wants_slots(backprop: Backprop) -> bool:
+    return "depth_k" in backprop.wanted or "depth_v" in backprop.wanted
+
+
+def _depth_grads(call: MoDACall, of_slots: bool) -> Grads:
     grads = per_head_grads(call)
-    if "depth_k" in backprop.wanted or "depth_v" in backprop.wanted:
+    if of_slots:
         assert call.depth_k is not None and call.depth_v is not None
         # The input's own layout spares autograd a copy of the largest tensors.
         grads.update(depth_k=torch.empty_like(call.depth_k), depth_v=torch.empty_like(call.depth_v))
@@ -41,33 +44,46 @@ def _partial_grads(out: Tensor, lse: Tensor, upstream: Upstream) -> Grads:
     return {name: x.contiguous() for name, x in grads.items()}
 
 
+def _backward(passes: Passes, call: MoDACall, upstream: Upstream, of_slots: bool) -> Grads:
+    grads = _depth_grads(call, of_slots)
+    buffers = grads.get("depth_k"), grads.get("depth_v"), grads.get("depth_bias")
+    depth = DepthGrads(*buffers, sinks=grads.get("sinks"))
+    for grad in (depth.keys, depth.values):
+        if grad is not None and call.current_depth < grad.shape[2]:
+            grad[:, :, call.current_depth :].zero_()
+    grads["q"], grads["k"], grads["v"] = passes.backward(call, upstream, depth)
+    return grads if call.partial is None else grads | _partial_grads(*call.partial, upstream)
+
+
 class MoDA(Operator):
     records = (MoDACall,)
     kept_results = slice(2)
 
-    def __init__(self, backend: str, passes: Passes) -> None:
+    def __init__(
+        self, backend: str, passes: Passes, cached: Callable[..., Any] | None = None
+    ) -> None:
+        """`cached` is the launch cache, for passes that it can repeat whole."""
+        backward = functools.partial(_backward, passes)
         self.passes = passes
+        self._whole_forward: Callable[[MoDACall], tuple[Tensor, Tensor]] = (
+            cached(passes.forward) if cached else passes.forward
+        )
+        self._whole_backward: Callable[..., Grads] = cached(backward) if cached else backward
         super().__init__(f"moda_in_{backend}")
 
     def forward(self, call: MoDACall) -> tuple[Tensor, Tensor]:
-        return self.passes.forward(call)
+        # In decoding, keys grow and slots differ by layer, so only a pass's parts ever repeat.
+        return (self.passes.forward if call.q.shape[1] == 1 else self._whole_forward)(call)
 
     def empty_results(self, call: MoDACall) -> tuple[Tensor, Tensor]:
         return empty_results(call)
 
     def backward(self, backprop: Backprop, call: MoDACall) -> Grads:
-        grads = _depth_grads(backprop, call)
-        buffers = grads.get("depth_k"), grads.get("depth_v"), grads.get("depth_bias")
-        depth = DepthGrads(*buffers, sinks=grads.get("sinks"))
-        for grad in (depth.keys, depth.values):
-            if grad is not None and call.current_depth < grad.shape[2]:
-                grad[:, :, call.current_depth :].zero_()
         upstream = Upstream._make((*backprop.results, *backprop.dresults))
-        grads["q"], grads["k"], grads["v"] = self.passes.backward(call, upstream, depth)
-        return grads if call.partial is None else grads | _partial_grads(*call.partial, upstream)
+        return self._whole_backward(call, upstream, _wants_slots(backprop))
 
     def empty_grads(self, backprop: Backprop, call: MoDACall) -> Grads:
-        return super().empty_grads(backprop, call) | _depth_grads(backprop, call)
+        return super().empty_grads(backprop, call) | _depth_grads(call, _wants_slots(backprop))
 
     def flops(self, backprop: Backprop | None, call: MoDACall) -> int:
         return call.flops(backprop is not None)
@@ -80,12 +96,3 @@ class MoDA(Operator):
         if ctx.versions:
             growing.verify(ctx.versions, call, backprop.results, self)
         return super().differentiate(ctx, backprop, call)
-
-
-def backend(
-    name: str,
-    passes: Passes,
-    objections: Callable[[MoDACall], Iterable[str]],
-    supports: tuple[str, ...],
-) -> MoDABackend:
-    return Backend(name, MoDA(name, passes), objections, supports, _passes=passes)

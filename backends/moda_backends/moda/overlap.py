@@ -62,6 +62,7 @@ def _together(
 ) -> Result:
     """Every tensor belongs to the current stream, which waits for the other before any is freed."""
     device = call.q.device
+    # As PyTorch's work, this also keeps the launch cache from repeating the pass on one stream.
     new_queue = functools.partial(call.q.new_zeros, kernels.QUEUE_SIZE, dtype=torch.int32)
     if device.type != "cuda":  # The interpreter has no streams.
         depth_part(depth.Queue(new_queue(), costs.sms))

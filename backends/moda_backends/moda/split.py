@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from moda_backends.moda import operator
+from moda_backends.core.backend import Backend
 from moda_backends.moda.call import (
     DepthGrads,
     MoDABackend,
@@ -20,6 +20,8 @@ from moda_backends.moda.call import (
     Upstream,
     empty_results,
 )
+from moda_backends.moda.operator import MoDA
+from moda_backends.triton_common.launch_cache import cached
 from moda_backends.triton_common.support import MAX_QUERY_ROWS, MAX_TOKENS, tensor_objections
 
 
@@ -114,4 +116,5 @@ def backend(name: str, engine: Engine) -> MoDABackend:
             yield from triton_objections(call)
 
     passes = Passes(partial(forward, engine), partial(backward, engine), True, engine.fuses)
-    return operator.backend(name, passes, objections, engine.supports)
+    run = MoDA(name, passes, cached if passes.all_ours else None)
+    return Backend(name, run, objections, engine.supports, _passes=passes)

@@ -121,7 +121,8 @@ class Buffer:
         except IndexError:
             size, count = self.dtype.itemsize, self.shape[2] + 1
             like: Any = {"dtype": self.dtype, "device": self.device}
-            nans = torch.full((count, _ALIGNMENT // size), math.nan, **like).untyped_storage()
+            shape = count, _ALIGNMENT // size
+            nans = torch.full(shape, math.nan, **like).untyped_storage()
             if self.device.type == "meta":  # whose storages cannot be sliced
                 return nans
             self._nans += [nans[x : x + size] for x in range(0, count * _ALIGNMENT, _ALIGNMENT)]
