@@ -25,6 +25,8 @@ CASES = {
     "misaligned": Case(tq=40, heads=2, dim=8, layout="misaligned"),
     "one step": Case(batch=2, heads=2, tq=1, dim=72, v_dim=40, layout="sliced"),
     "one step, no states": Case(tq=1, initial=False, final=False),
+    "packed steps": Case(heads=2, tq=3, dim=72, v_dim=40, cu=(0, 1, 2, 3), layout="sliced"),
+    "uneven packed steps and unused rows": Case(tq=6, cu=(0, 0, 3, 3, 4, 4, 4)),
     "no tokens": Case(tq=0),
     "no samples": Case(batch=0),
     "S4 empty sequences": Case(cu=(0, 0, 5, 5, 70, 70)),
@@ -176,7 +178,8 @@ def test_triton_over_random_cases(dtype):
 )
 def test_full_size_heads(gate, dim, v_dim, dtype):
     case = Case(gate, tq=330, dim=dim, v_dim=v_dim, dtype=dtype, gate_dtype=dtype)
-    for change in ({}, {"strength": 1, "spikes": ((100, -math.inf),)}):
+    steps = {"tq": 3, "cu": (0, 1, 2, 3)}
+    for change in ({}, {"strength": 1, "spikes": ((100, -math.inf),)}, steps):
         check("triton", replace(case, **change))
 
 
@@ -202,6 +205,7 @@ def test_mild_gates_and_single_steps_take_their_short_cuts():
             gla_attention(**Case(**{"tq": 32} | change).arguments(), backend="triton")
         return spy.call_count
 
+    assert products(tq=3, cu=(0, 1, 2, 3)) == 0
     assert 0 == products(tq=1) < products(gate="head") < products() < products(strength=50) / 2
 
 

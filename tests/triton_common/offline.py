@@ -193,12 +193,17 @@ def train_hstu(call):
     hstu.backward(call, *hstu.forward(call))
 
 
-def train_gla(dim, dtype, gate_axes, tokens=512, batch=1, states=False, offsets=None):
+def gla_call(dim, dtype, gate_axes, tokens=512, batch=1, states=False, offsets=None):
     q = torch.empty(batch, tokens, 2, dim, dtype=dtype, device="meta")
     g = q.new_empty(q.shape[:gate_axes], dtype=torch.float32) if gate_axes else None
     call = GLACall(q, q, q, g, None, offsets, 0.1, states)
     if states:
         call = call._replace(initial_state=q.new_empty(call.state_shape, dtype=torch.float32))
+    return call
+
+
+def train_gla(*args, **options):
+    call = gla_call(*args, **options)
     gla.backward(call, *gla.forward(call))
 
 
@@ -259,6 +264,8 @@ def every_option():
     train_overlapped(make_call(20, torch.float16, batch=1, group=3, **packed))  # not in Gluon
     train_gla(24, torch.float16, 4, states=True, offsets=index)
     train_gla(24, torch.bfloat16, 0, tokens=1, states=True)
+    steps = gla_call(512, torch.bfloat16, 4, tokens=2, states=True, offsets=index)
+    gla.forward(steps)
     train_hstu(hstu_call(24, torch.bfloat16, targets=True))
 
 

@@ -34,6 +34,11 @@ class GLACall(NamedTuple):
         return self.q.shape[0] if self.cu_seqlens is None else self.cu_seqlens.shape[0] - 1
 
     @property
+    def is_step(self) -> bool:
+        """Whether there is no more than a token for each sequence, on average, as in decoding."""
+        return self.q.shape[1] <= (1 if self.cu_seqlens is None else self.sequences)
+
+    @property
     def state_shape(self) -> tuple[int, ...]:
         return (self.sequences, *self.q.shape[2:], self.v.shape[3])
 

@@ -91,13 +91,18 @@ def _prepared(call: GLACall) -> tuple[View, View, View | None, View | None]:
     return readers, writers, across, weights
 
 
+def _jobs(call: GLACall, tiles: GLATiles) -> int:
+    """For each head and tile of K. The rows after the last offset count as a sequence."""
+    sequences = call.sequences + (call.cu_seqlens is not None)
+    return sequences * ceil_div(call.v.shape[3], tiles.values)
+
+
 def _scan(call: GLACall, tiles: GLATiles, final: Tensor | None, *back: Any) -> Tensor:
     """Returns the `partials` of out, or of dv if `back` is the kernel's `dout` to `dstates`."""
     q, k, g, weights = _prepared(call)
     key_tiles = ceil_div(call.q.shape[3], tiles.keys)
     parts = partials(call.v, key_tiles)
-    programs = (call.sequences + (call.cu_seqlens is not None)) * (2 if back else 1)
-    programs *= key_tiles * ceil_div(call.v.shape[3], tiles.values)
+    programs = _jobs(call, tiles) * key_tiles * (2 if back else 1)
     args = (view(parts), q, k, view(call.v), _state(call.initial_state), _state(final))
     rest = (*(back or (None,) * 5), g, weights, dense(call.cu_seqlens))
     _launch(scan.scan, programs, tiles, call, *args, *rest)
@@ -105,17 +110,17 @@ def _scan(call: GLACall, tiles: GLATiles, final: Tensor | None, *back: Any) -> T
 
 
 def _step(call: GLACall, out: Tensor, final: Tensor | None) -> None:
-    (batch, _, heads, dim), v_dim, tiles = call.q.shape, call.v.shape[3], _tiles("step", call)
+    tiles = _tiles("step", call)
     tensors = (*map(view, (out, call.q, call.k, call.v)), _state(call.initial_state), _state(final))
-    args = (*tensors, _gate(call.g), heads, call.scale, dim, v_dim, tiles.keys, tiles.values)
-    start(scan.step, batch * heads * ceil_div(v_dim, tiles.values), *args, num_warps=tiles.warps)
+    args = (*tensors, _gate(call.g), dense(call.cu_seqlens))
+    _launch(scan.step, _jobs(call, tiles), tiles, call, *args)
 
 
 @cached
 def _forward(call: GLACall) -> tuple[Tensor, Tensor]:
     state = call.empty_state()
     final = state if call.return_state else None
-    if call.q.shape[1] != 1 or call.cu_seqlens is not None:
+    if not call.is_step:
         return _scan(call, _tiles("scan", call), final), state
     _step(call, out := call.v.new_empty(call.v.shape), final)
     return out, state

@@ -37,7 +37,7 @@ def gla_tiles(
     kernel: GLAKernel, bfloat16: bool, per_channel: bool, dim: int, v_dim: int, gpu: Gpu
 ) -> GLATiles:
     if kernel == "step":
-        tiles = GLATiles(1, 64, 32, 4, 1)
+        tiles = GLATiles(1, max(MIN_TILE, power_of_two(dim)), 32 if dim <= 256 else 16, 4, 1)
     elif bfloat16 and gpu.capability == 90:
         tiles = _GLA_HOPPER[kernel, per_channel]
     else:

@@ -13,7 +13,14 @@ from moda_backends.gla.kernels import gates
 from moda_backends.gla.kernels.gates import product
 from moda_backends.triton_common.bounds import packed_rows
 from moda_backends.triton_common.softmax import LOG2_E
-from moda_backends.triton_common.views import View, load_block, only_if, row_pointers, store_block
+from moda_backends.triton_common.views import (
+    View,
+    load_block,
+    offset,
+    only_if,
+    row_pointers,
+    store_block,
+)
 
 
 class _Job(NamedTuple):
@@ -75,6 +82,34 @@ def _job(
 
 
 @triton.jit
+def _first_state(
+    states: View,
+    job: _Job,
+    DIM: tl.constexpr,
+    V_DIM: tl.constexpr,
+    KEYS: tl.constexpr,
+    VALUES: tl.constexpr,
+) -> tl.tensor:
+    if states is None:
+        return tl.zeros([VALUES, KEYS], tl.float32)
+    else:
+        value = job.first_value + tl.arange(0, VALUES)
+        rows = row_pointers(states, job.sequence, value, job.head)
+        live = only_if(value < V_DIM, job.exists)
+        return load_block(states, rows, live, job.first_key, DIM, KEYS)
+
+
+@triton.jit
+def _store_last_state(
+    states: View, job: _Job, state: tl.tensor, DIM: tl.constexpr, V_DIM: tl.constexpr
+) -> None:
+    if states is not None:
+        value = job.first_value + tl.arange(0, state.shape[0])
+        rows = row_pointers(states, job.sequence, value, job.head)
+        store_block(states, rows, only_if(value < V_DIM, job.exists), job.first_key, state, DIM)
+
+
+@triton.jit
 def _gate(
     g: View,
     job: _Job,
@@ -125,12 +160,7 @@ def _carry(
     STEP: tl.constexpr = -1 if REVERSE else 1
     batch, head, first_key = job.batch, job.head, job.first_key
     value = job.first_value + tl.arange(0, VALUES)
-    is_state = only_if(value < V_DIM, job.exists)
-    if first_state is None:
-        state = tl.zeros([VALUES, KEYS], tl.float32)
-    else:
-        first_rows = row_pointers(first_state, job.sequence, value, head)
-        state = load_block(first_state, first_rows, is_state, first_key, DIM, KEYS)
+    state = _first_state(first_state, job, DIM, V_DIM, KEYS, VALUES)
 
     steps, chunks = tl.arange(0, CHUNK), tl.cdiv(job.owned_end - job.begin, CHUNK)
     first = chunks - 1 if REVERSE else 0
@@ -174,9 +204,7 @@ def _carry(
         else:
             state = product(values * writing[None, :], keys, state * decays.across, PRECISION)
 
-    if last_state is not None:
-        rows = row_pointers(last_state, job.sequence, value, head)
-        store_block(last_state, rows, is_state, first_key, state, DIM)
+    _store_last_state(last_state, job, state, DIM, V_DIM)
 
 
 @triton.jit(do_not_specialize=["sequences", "tokens", "heads"])
@@ -209,7 +237,7 @@ def scan(
     """Writes the output or, given `dout`, dv and the `states` and `dstates` that the chunks meet.
 
     States are rows of [N or chunks, V, H, K]. Each tile of K writes its own `result`, stacked on
-    the batch axis, to be added up. With gates for each channel, `gla_chunks.prepare` has applied
+    the batch axis, to be added up. With gates for each channel, `chunks.prepare` has applied
     them and the scale to q, k and the `weights` within chunks, and `g` is the decay across each.
     """
     each_way = tl.num_programs(0) if dout is None else tl.num_programs(0) // 2
@@ -232,7 +260,15 @@ def scan(
         )  # fmt: skip
 
 
-@triton.jit(do_not_specialize=["heads"])
+@triton.jit
+def _row(
+    view: View, job: _Job, token: tl.tensor, columns: tl.tensor, DIM: tl.constexpr
+) -> tl.tensor:
+    cells = row_pointers(view, job.batch, token, job.head) + offset(columns, view.dim)
+    return tl.load(cells, mask=only_if(columns < DIM, token < job.end), other=0.0).to(tl.float32)
+
+
+@triton.jit(do_not_specialize=["sequences", "tokens", "heads"])
 def step(
     result: View,
     q: View,
@@ -241,35 +277,30 @@ def step(
     first_state: View,
     last_state: View,
     g: View,
+    offsets: tl.tensor,
+    sequences: tl.tensor,
+    tokens: tl.tensor,
     heads: tl.tensor,
     scale: tl.tensor,
     DIM: tl.constexpr,
     V_DIM: tl.constexpr,
+    PRECISION: tl.constexpr,
+    CHUNK: tl.constexpr,
     KEYS: tl.constexpr,
     VALUES: tl.constexpr,
 ) -> None:
-    """The recurrence itself, for one token. A gate for each head comes with a `dim` stride of 0."""
-    TILES: tl.constexpr = (V_DIM + VALUES - 1) // VALUES
-    batch, head = tl.program_id(0) // TILES // heads, tl.program_id(0) // TILES % heads
-    first_value, token = tl.program_id(0) % TILES * VALUES, tl.arange(0, 1)
-    rows, live = row_pointers(v, batch, token, head), token == 0
-    values = tl.trans(load_block(v, rows, live, first_value, V_DIM, VALUES))
-    value = first_value + tl.arange(0, VALUES)
-    out = tl.zeros([VALUES, KEYS], tl.float32)
-    for key in range(0, DIM, KEYS):
-        rows = row_pointers(k, batch, token, head)
-        state = values.to(tl.float32) * load_block(k, rows, live, key, DIM, KEYS)
-        if first_state is not None:
-            rows = row_pointers(first_state, batch, value, head)
-            earlier = load_block(first_state, rows, value < V_DIM, key, DIM, KEYS)
-            if g is not None:
-                logs = load_block(g, row_pointers(g, batch, token, head), live, key, DIM, KEYS)
-                earlier *= tl.exp2(logs.to(tl.float32) * LOG2_E)
-            state += earlier
-        if last_state is not None:
-            rows = row_pointers(last_state, batch, value, head)
-            store_block(last_state, rows, value < V_DIM, key, state, DIM)
-        rows = row_pointers(q, batch, token, head)
-        out += state * load_block(q, rows, live, key, DIM, KEYS)
-    rows = row_pointers(result, batch, token, head)
-    store_block(result, rows, live, first_value, tl.sum(out, 1)[None, :] * scale, V_DIM)
+    """The recurrence itself, a token at a time: the host cannot tell that each packed sequence has
+    only one. A tile holds all of K. A gate for each head comes with a `dim` stride of 0.
+    """
+    job = _job(tl.program_id(0), offsets, sequences, tokens, heads, DIM, V_DIM, CHUNK, KEYS, VALUES)
+    state = _first_state(first_state, job, DIM, V_DIM, KEYS, VALUES)
+    key, value = tl.arange(0, KEYS), job.first_value + tl.arange(0, VALUES)
+    for token in range(job.begin, job.owned_end):
+        queries, keys = _row(q, job, token, key, DIM), _row(k, job, token, key, DIM)
+        if g is not None:
+            state *= tl.exp2(_row(g, job, token, key, DIM) * LOG2_E)[None, :]
+        state += _row(v, job, token, value, V_DIM)[:, None] * keys[None, :]
+        out = (tl.sum(state * queries[None, :], 1) * scale).to(result.base.dtype.element_ty)
+        row = row_pointers(result, job.batch, token, job.head)
+        tl.store(row + value, out, mask=value < V_DIM)
+    _store_last_state(last_state, job, state, DIM, V_DIM)
