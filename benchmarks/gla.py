@@ -15,10 +15,11 @@ from moda_dispatch import gla_attention
 SHAPE = (4, 4096, 16, 128)  # B, T, H, K = V
 MILD = 1 / 16  # multiplies logsigmoid(randn), as GLA models do
 STRONG = 10.0
+Strength = float | Tensor  # of every channel, or of each
 
 
 def random_inputs(
-    per_channel: bool, strength: float = MILD, device: str = "cuda"
+    per_channel: bool, strength: Strength = MILD, device: str = "cuda"
 ) -> tuple[list[Tensor], Tensor]:
     """Returns [q, k, v, g] and dout."""
     dout, q, k, v, g = (torch.randn(SHAPE, device=device, dtype=torch.bfloat16) for _ in range(5))
@@ -26,11 +27,11 @@ def random_inputs(
     return [x.requires_grad_() for x in (q, k, v, g.contiguous())], dout
 
 
-def ours(per_channel: bool, strength: float = MILD) -> Contender:
+def ours(per_channel: bool, strength: Strength = MILD) -> Contender:
     return Contender(gla_attention, *random_inputs(per_channel, strength))
 
 
-def _field(per_channel: bool, strength: float = MILD) -> dict[str, Contender]:
+def _field(per_channel: bool, strength: Strength = MILD) -> dict[str, Contender]:
     field = {"auto": ours(per_channel, strength)}
     names = ("chunk_gla",) if per_channel else ("parallel_simple_gla", "chunk_simple_gla")
     if module := contenders.peer("fla.ops.gla" if per_channel else "fla.ops.simple_gla"):
@@ -40,7 +41,7 @@ def _field(per_channel: bool, strength: float = MILD) -> dict[str, Contender]:
     return field
 
 
-def _compare(per_channel: bool, strength: float = MILD) -> dict[str, Any]:
+def _compare(per_channel: bool, strength: Strength = MILD) -> dict[str, Any]:
     field = _field(per_channel, strength)
     exact = contenders.in_float32(field["auto"]).train()
     forward_only = []
@@ -59,9 +60,16 @@ def _compare(per_channel: bool, strength: float = MILD) -> dict[str, Any]:
     return contenders.race(field, forward_only)
 
 
+def _a_tenth_strong() -> Tensor:
+    """Scattered, and other channels in each head."""
+    ranks = torch.rand(SHAPE[2:], generator=torch.Generator().manual_seed(0)).argsort()
+    return torch.where(ranks < SHAPE[3] / 10, STRONG, MILD).to("cuda", torch.bfloat16)
+
+
 def run() -> dict[str, Any]:
     return {
         "per channel": _compare(True),
         "per channel, strong gates": _compare(True, STRONG),
+        "per channel, a tenth strong": _compare(True, _a_tenth_strong()),
         "per head": _compare(False),
     }
