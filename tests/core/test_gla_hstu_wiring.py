@@ -73,12 +73,28 @@ def test_compile_with_dynamic_shapes(backend, kind):
     helpers.expected(second).check(results)
 
 
+@pytest.mark.kernels
+def test_a_compiled_packed_call_serves_a_step_too():
+    torch.compiler.reset()
+    compiled = torch.compile(gla.OPERATOR, fullgraph=True, dynamic=True, backend="aot_eager")
+    gla.run("triton", gla.Case(tq=9, cu=(0, 2, 4, 7, 9, 9)).arguments(), compiled)
+    args = gla.Case(tq=3, cu=(0, 1, 1, 2, 3, 3)).arguments()
+    with torch.compiler.set_stance("fail_on_recompile"):
+        results = gla.run("triton", args, compiled)
+    gla.expected(args).check(results)
+
+
 def test_bounds_on_the_cpu_are_checked_under_compile():
     torch.compiler.reset()
     compiled = torch.compile(hstu.OPERATOR, fullgraph=True, backend="aot_eager")
     bounds = {"seq_offsets": torch.tensor([0, 9, 13]), "num_targets": torch.tensor([2, 5])}
     with pytest.raises(ValueError, match="got 5 for the 4 tokens of sequence 1"):
         compiled(**start("hstu")[1] | bounds)
+
+
+@pytest.mark.kernels
+def test_opcheck_with_kept_results():
+    test_opcheck("triton_keeping", "gla")
 
 
 @every_backend
@@ -93,7 +109,8 @@ def test_opcheck(backend, kind):
     torch.library.opcheck(forward, tuple(call))
     plain = [x.detach() if torch.is_tensor(x) else x for x in call]
     wanted = [name for name, x in call._asdict().items() if torch.is_tensor(x) and x.requires_grad]
-    torch.library.opcheck(backward, ([], forward(*plain), " ".join(wanted), *plain))
+    results = forward(*plain)
+    torch.library.opcheck(backward, (results[2:], results[:2], " ".join(wanted), *plain))
 
 
 @every_backend

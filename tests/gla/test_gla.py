@@ -209,6 +209,16 @@ def test_mild_gates_and_single_steps_take_their_short_cuts():
     assert 0 == products(tq=1) < products(gate="head") < products() < products(strength=50) / 2
 
 
+@pytest.mark.kernels
+def test_the_backward_does_not_apply_the_gates_again():
+    from moda_backends.gla import launchers
+
+    args = Case().arguments()
+    result = gla_attention(**args, backend="triton")
+    with mock.patch.object(launchers, "_gated", side_effect=AssertionError):
+        expected(args).check(results_of(result, args))
+
+
 def zeros(*shape, **options):
     return torch.zeros(shape, device=DEVICE, **options)
 

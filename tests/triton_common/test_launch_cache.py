@@ -290,6 +290,19 @@ def test_a_call_repeated_whole_gives_the_right_result(case, monkeypatch):
         Expected(args).check(run("triton", args))
 
 
+@pytest.mark.kernels
+@pytest.mark.parametrize("case", [gla.Case(), gla.Case(tq=2, cu=(0, 1, 2))], ids=["kept", "step"])
+def test_repeated_gla_gives_the_right_result(case, monkeypatch):
+    if not ON_GPU:
+        by_address.enable(monkeypatch)
+    for _ in range(2):
+        gla.run("triton", case.arguments())
+    args = case.arguments()
+    args["g"].detach().mul_(2)
+    with mock.patch("moda_backends.gla.launchers._tiles", side_effect=AssertionError):
+        gla.expected(args).check(gla.run("triton", args))
+
+
 MODELS = {
     "plain": ({}, None, models.directly),
     "norm and bias": ({"qk_norm": True, "depth_bias": 0.0}, None, models.directly),

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from moda_backends.core.backend import Backend
 from moda_backends.core.wiring import InModule
+from moda_backends.gla import operator
 from moda_backends.gla.call import GLACall
 from moda_backends.triton_common.support import (
     DTYPES,
@@ -27,6 +28,5 @@ def _objections(call: GLACall) -> Iterator[str]:
 
 
 _PYTORCH = InModule("gla_in_torch", GLACall, "moda_backends.gla.pytorch")
-_KERNELS = InModule("gla_in_triton", GLACall, "moda_backends.gla.launchers")
 TORCH = Backend("torch", _PYTORCH, lambda call: ())
-TRITON = Backend("triton", _KERNELS, _objections)
+TRITON = Backend("triton", operator.run, _objections)

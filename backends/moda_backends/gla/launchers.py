@@ -9,6 +9,7 @@ from moda_backends.core.gpu import describe
 from moda_backends.core.tensors import ceil_div
 from moda_backends.gla.call import GLACall
 from moda_backends.gla.kernels import chunks, scan
+from moda_backends.gla.operator import chunks_of, empty_gated, work_dtype
 from moda_backends.gla.tiles import GLAKernel, GLATiles, gla_tiles
 from moda_backends.triton_common.bounds import Limits
 from moda_backends.triton_common.launch import dense, partials, precision, summed, view
@@ -31,10 +32,6 @@ def _precision(dtype: torch.dtype) -> str | None:
     return precision(dtype, 0)
 
 
-def _work_dtype(call: GLACall) -> torch.dtype:
-    return torch.bfloat16 if call.q.dtype == torch.bfloat16 else torch.float32
-
-
 def _gate(g: Tensor | None) -> View | None:
     return None if g is None else View._make((g, *(*g.stride(), 0)[:4], ()))
 
@@ -45,13 +42,6 @@ def _state(state: Tensor | None) -> View | None:
         return None
     sequence, head, key, value = state.stride()
     return View(state, sequence, value, head, key)
-
-
-def _chunks(call: GLACall, size: int) -> int:
-    batch, tokens, _, _ = call.q.shape
-    if call.cu_seqlens is None:
-        return batch * ceil_div(tokens, size)
-    return tokens // size + call.sequences + 1
 
 
 def _launch(
@@ -73,22 +63,16 @@ def _launch_by_chunk(
         constants["arch"] = "sm80"
     offsets = dense(call.cu_seqlens)
     limits = Limits(offsets, offsets, None, None)
-    _launch(kernel, _chunks(call, tiles.chunk), tiles, call, *args, limits, **constants)
+    _launch(kernel, chunks_of(call), tiles, call, *args, limits, **constants)
 
 
-def _prepared(call: GLACall) -> tuple[View, View, View | None, View | None]:
-    """The scan's q, k, gates and weights."""
-    q, k, g = view(call.q), view(call.k), _gate(call.g)
+def _gated(call: GLACall) -> tuple[Tensor, ...]:
     if not call.per_channel:
-        return q, k, g, None
-    tiles, (*leading, heads, dim) = _tiles("prepare", call), call.q.shape
-    readers, writers, weights = (
-        view(call.q.new_empty(*leading, heads, width, dtype=_work_dtype(call)))
-        for width in (dim, dim, tiles.chunk)
-    )
-    across = view(call.q.new_empty(_chunks(call, tiles.chunk), 1, heads, dim, dtype=torch.float32))
-    _launch_by_chunk(chunks.prepare, tiles, call, readers, writers, weights, across, q, k, g)
-    return readers, writers, across, weights
+        return ()
+    gated = empty_gated(call)
+    args = (*map(view, (*gated, call.q, call.k)), _gate(call.g))
+    _launch_by_chunk(chunks.prepare, _tiles("prepare", call), call, *args)
+    return gated
 
 
 def _jobs(call: GLACall, tiles: GLATiles) -> int:
@@ -97,9 +81,13 @@ def _jobs(call: GLACall, tiles: GLATiles) -> int:
     return sequences * ceil_div(call.v.shape[3], tiles.values)
 
 
-def _scan(call: GLACall, tiles: GLATiles, final: Tensor | None, *back: Any) -> Tensor:
+def _scan(
+    call: GLACall, tiles: GLATiles, gated: tuple[Tensor, ...], final: Tensor | None, *back: Any
+) -> Tensor:
     """Returns the `partials` of out, or of dv if `back` is the kernel's `dout` to `dstates`."""
-    q, k, g, weights = _prepared(call)
+    q, k, weights, g = (
+        map(view, gated) if gated else (view(call.q), view(call.k), None, _gate(call.g))
+    )
     key_tiles = ceil_div(call.q.shape[3], tiles.keys)
     parts = partials(call.v, key_tiles)
     programs = _jobs(call, tiles) * key_tiles * (2 if back else 1)
@@ -117,31 +105,33 @@ def _step(call: GLACall, out: Tensor, final: Tensor | None) -> None:
 
 
 @cached
-def _forward(call: GLACall) -> tuple[Tensor, Tensor]:
+def _forward(call: GLACall, keep: bool) -> tuple[Tensor, ...]:
     state = call.empty_state()
     final = state if call.return_state else None
-    if not call.is_step:
-        return _scan(call, _tiles("scan", call), final), state
+    if keep or not call.is_step:
+        gated = _gated(call)
+        return _scan(call, _tiles("scan", call), gated, final), state, *(gated if keep else ())
     _step(call, out := call.v.new_empty(call.v.shape), final)
     return out, state
 
 
-def forward(call: GLACall) -> tuple[Tensor, Tensor]:
-    out, state = _forward(call)
-    return summed(out, call.v), state
+def forward(call: GLACall, keep: bool = False) -> tuple[Tensor, ...]:
+    out, *rest = _forward(call, keep)
+    return summed(out, call.v), *rest
 
 
 @cached
-def _backward(call: GLACall, dout: Tensor, dfinal: Tensor | None) -> dict[str, Any]:
+def _backward(call: GLACall, dout: Tensor, dfinal: Tensor | None, *gated: Tensor) -> dict[str, Any]:
+    gated = gated or _gated(call)
     dq, dk = (x.new_empty(x.shape) for x in (call.q, call.k))
     dg, dinitial = (
         None if x is None else x.new_empty(x.shape) for x in (call.g, call.initial_state)
     )
     tiles, (*_, heads, dim) = _tiles("scan_both_ways", call), call.q.shape
-    shape = (_chunks(call, tiles.chunk), call.v.shape[3], heads, dim)
-    states, dstates = (view(dq.new_empty(shape, dtype=_work_dtype(call))) for _ in range(2))
+    shape = (chunks_of(call), call.v.shape[3], heads, dim)
+    states, dstates = (view(dq.new_empty(shape, dtype=work_dtype(call))) for _ in range(2))
     ends = _state(dinitial), _state(dfinal if call.return_state else None)
-    dv = _scan(call, tiles, None, view(dout), *ends, states, dstates)
+    dv = _scan(call, tiles, gated, None, view(dout), *ends, states, dstates)
 
     args = (view(dq), view(dk), _gate(dg), *map(view, (call.q, call.k, call.v)), _gate(call.g))
     args += (view(dout), states, dstates)
@@ -150,6 +140,6 @@ def _backward(call: GLACall, dout: Tensor, dfinal: Tensor | None) -> dict[str, A
     return {"q": dq, "k": dk, "v": dv, "g": dg, "initial_state": dinitial}
 
 
-def backward(call: GLACall, dout: Tensor, dfinal: Tensor | None) -> dict[str, Any]:
-    grads = _backward(call, dout, dfinal)
+def backward(call: GLACall, dout: Tensor, dfinal: Tensor | None, *gated: Tensor) -> dict[str, Any]:
+    grads = _backward(call, dout, dfinal, *gated)
     return grads | {"v": summed(grads["v"], call.v)}

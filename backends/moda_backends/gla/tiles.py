@@ -13,7 +13,7 @@ GLAKernel = Literal["prepare", "scan", "scan_both_ways", "backward", "step"]
 
 
 class GLATiles(NamedTuple):
-    chunk: int  # tokens; the same in all of a call's kernels
+    chunk: int  # tokens; `chunk_size` in all kernels but the step
     keys: int  # channels
     values: int
     warps: int
@@ -32,6 +32,10 @@ _GLA_HOPPER: dict[tuple[GLAKernel, bool], GLATiles] = {
 }
 
 
+def chunk_size(bfloat16: bool) -> int:
+    return 64 if bfloat16 else 32
+
+
 @functools.cache
 def gla_tiles(
     kernel: GLAKernel, bfloat16: bool, per_channel: bool, dim: int, v_dim: int, gpu: Gpu
@@ -42,6 +46,6 @@ def gla_tiles(
         tiles = _GLA_HOPPER[kernel, per_channel]
     else:
         keys = 64 if kernel.startswith("scan") else 32
-        tiles = GLATiles(64, keys, 64, 4, 2) if bfloat16 else GLATiles(32, keys, 32, 4, 2)
+        tiles = GLATiles(chunk_size(bfloat16), keys, 64 if bfloat16 else 32, 4, 2)
     keys, values = (max(MIN_TILE, power_of_two(x)) for x in (dim, v_dim))
     return tiles._replace(keys=min(tiles.keys, keys), values=min(tiles.values, values))
