@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from moda_backends.gla.kernels import gates
+from moda_backends.gla.kernels import gates, tree
 from moda_backends.gla.kernels.gates import operand, product
 from moda_backends.triton_common.bounds import Limits, locate
 from moda_backends.triton_common.views import View, load_block, row_pointers, store_block
@@ -84,16 +84,8 @@ def prepare(
             pairs = product(reading, tl.trans(writing), pairs, PRECISION)
             reading, writing = reading * tl.exp2(half), writing * tl.exp2(half)
         else:
-            pairs += tl.where(row == column, product(queries, tl.trans(keys), None, PRECISION), 0.0)
-            size = 1
-            while size < CHUNK:
-                to_middle, straddles = gates.level(size, CHUNK)
-                decay = gates.decay_over(to_middle, logs, PRECISION)
-                more = product(queries * decay, tl.trans(keys * decay), None, PRECISION)
-                pairs += tl.where(straddles, more, 0.0)
-                size *= 2
-            reading = queries * gates.decay_over(column <= row, logs, PRECISION)
-            writing = keys * gates.decay_over(column > row, logs, PRECISION)
+            more, reading, writing = tree.forward(queries, keys, logs, PRECISION, CHUNK)
+            pairs += more
         _store(readers, chunk, key, reading * scale, DIM)
         _store(writers, chunk, key, writing, DIM)
         only = tl.arange(0, 1)
@@ -159,25 +151,9 @@ def _by_channel(
         dlogs = gates.sums(column >= row, reading * dqueries - writing * dkeys, PRECISION)
         dqueries, dkeys = dqueries * tl.exp2(centred), dkeys * tl.exp2(-centred)
     else:
-        dqueries *= gates.decay_over(column <= row, logs, PRECISION)
-        dkeys *= gates.decay_over(column > row, logs, PRECISION)
-        dlogs = gates.sums(column >= row, queries * dqueries, PRECISION)
-        dlogs += gates.sums(column < row, keys * dkeys, PRECISION)
-        own = tl.sum(tl.where(row == column, dpairs.to(tl.float32), 0.0), 1)[:, None]
-        dqueries, dkeys = dqueries + own * keys, dkeys + own * queries
-        size = 1
-        while size < CHUNK:
-            to_middle, straddles = gates.level(size, CHUNK)
-            decay = gates.decay_over(to_middle, logs, PRECISION)
-            # A token is a query or a key at each level, so one product serves both.
-            is_late, chosen = (row & size) != 0, tl.where(straddles, dpairs, 0.0).to(dpairs.dtype)
-            own_side = tl.where(is_late, queries, keys) * decay
-            more = product(chosen, own_side, None, PRECISION)
-            more = product(tl.trans(chosen), own_side, more, PRECISION)
-            dlogs += gates.sums(tl.trans(to_middle), own_side * more, PRECISION)
-            dqueries += tl.where(is_late, more * decay, 0.0)
-            dkeys += tl.where(is_late, 0.0, more * decay)
-            size *= 2
+        dqueries, dkeys, dlogs = tree.backward(
+            queries, keys, logs, dpairs, dqueries, dkeys, PRECISION, CHUNK
+        )
     return dqueries, dkeys, dlogs + dacross
 
 

@@ -81,11 +81,6 @@ def sums(chosen: tl.tensor, tile: tl.tensor, PRECISION: tl.constexpr) -> tl.tens
 
 
 @triton.jit
-def decay_over(chosen: tl.tensor, gates: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
-    return tl.exp2(sums(chosen, gates, PRECISION) * LOG2_E)
-
-
-@triton.jit
 def centred(
     gates: tl.tensor, CHUNK: tl.constexpr, PRECISION: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
@@ -97,14 +92,3 @@ def centred(
     logs = sums(token[None, :] <= token[:, None], gates, PRECISION) * LOG2_E - half
     LIMIT: tl.constexpr = 60.0 if PRECISION is None or PRECISION == "tf32" else 6.0
     return logs, half, tl.max(tl.abs(logs)) < LIMIT
-
-
-@triton.jit
-def level(half: tl.tensor, CHUNK: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """For blocks of twice `half` tokens, the gates between each token and its block's middle, and
-    the pairs that straddle a middle. Each pair is at one level, where neither factor can overflow.
-    """
-    row, column = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
-    apart = row ^ column
-    to_middle = (apart < half) & (((row & half) != 0) == (column <= row))
-    return to_middle, (apart >= half) & (apart < 2 * half) & (column < row)
