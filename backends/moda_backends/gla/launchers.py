@@ -10,7 +10,7 @@ from moda_backends.core.tensors import ceil_div
 from moda_backends.gla.call import GLACall
 from moda_backends.gla.kernels import chunks, scan
 from moda_backends.gla.operator import chunks_of, empty_gated, work_dtype
-from moda_backends.gla.tiles import GLAKernel, GLATiles, gla_tiles
+from moda_backends.gla.tiles import GLAKernel, GLATiles, chunk_size, gla_tiles
 from moda_backends.triton_common.bounds import Limits
 from moda_backends.triton_common.launch import dense, partials, precision, summed, view
 from moda_backends.triton_common.launch_cache import cached, start
@@ -49,7 +49,7 @@ def _launch(
 ) -> None:
     _, tokens, heads, dim = call.q.shape
     args += (call.sequences, tokens, heads, call.scale, dim, call.v.shape[3])
-    args += (_precision(call.q.dtype), *tiles[:3])
+    args += (_precision(call.q.dtype), chunk_size(call.q.dtype), tiles.keys, tiles.values)
     start(
         kernel, per_head * heads, *args, num_warps=tiles.warps, num_stages=tiles.stages, **constants
     )

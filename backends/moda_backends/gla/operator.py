@@ -18,7 +18,7 @@ def work_dtype(call: GLACall) -> torch.dtype:
 def chunks_of(call: GLACall) -> int:
     """Packed sequences each start a chunk, and so do the rows after the last offset."""
     batch, tokens, _, _ = call.q.shape
-    size = chunk_size(call.q.dtype == torch.bfloat16)
+    size = chunk_size(call.q.dtype)
     if call.cu_seqlens is None:
         return batch * ceil_div(tokens, size)
     return tokens // size + call.sequences + 1
@@ -27,7 +27,7 @@ def chunks_of(call: GLACall) -> int:
 def empty_gated(call: GLACall) -> tuple[Tensor, ...]:
     """What `chunks.prepare` makes of gates for each channel: readers, writers, weights, across."""
     q, (*rows, heads, dim) = call.q, call.q.shape
-    widths = dim, dim, chunk_size(q.dtype == torch.bfloat16)
+    widths = dim, dim, chunk_size(q.dtype)
     by_token = [q.new_empty(*rows, heads, x, dtype=work_dtype(call)) for x in widths]
     return *by_token, q.new_empty(chunks_of(call), 1, heads, dim, dtype=torch.float32)
 
