@@ -206,7 +206,7 @@ def test_mild_gates_and_single_steps_take_their_short_cuts():
         return spy.call_count
 
     assert products(tq=3, cu=(0, 1, 2, 3)) == 0
-    assert 0 == products(tq=1) < products(gate="head") < products() < products(strength=50)
+    assert 0 == products(tq=1) < products(gate="head") < products() <= products(strength=50) / 2
 
 
 @pytest.mark.kernels
