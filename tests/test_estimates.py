@@ -98,13 +98,16 @@ def test_vendors_get_only_long_runs_of_full_tiles(pretend, capability, shape, op
 
 
 @pytest.mark.parametrize(("sequences", "expected"), [(4, "flash"), (256, "triton")])
-def test_packed_sequences_count_as_their_mean(pretend, sequences, expected):
+def test_packed_sequences_count_as_longer_than_their_mean(pretend, sequences, expected):
     offsets = torch.arange(sequences + 1) * (65536 // sequences)
     packed = checks.packed_call(*(x[0] for x in inputs(1, 65536)), cu_seqlens_q=offsets)
     said = moda.REGISTRY.explain(packed, "auto")
-    dense = explain(moda_attention, *inputs(sequences, 65536 // sequences))
-    assert said.chosen == expected and said.estimates["flash"] > dense.estimates["flash"]
-    assert said.estimates["triton"] == pytest.approx(dense.estimates["triton"])
+    mean, twice = (
+        explain(moda_attention, *inputs(x, 65536 // x)) for x in (sequences, sequences // 2)
+    )
+    assert said.chosen == expected
+    for name in ("triton", "flash"):
+        assert mean.estimates[name] < said.estimates[name] < twice.estimates[name]
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from moda_backends.core.gpu import describe
 from moda_backends.core.tensors import ceil_div
 from moda_backends.moda.call import MoDACall, sequence_count
 from moda_backends.moda.engines import flash_versions
-from moda_backends.moda.tiles import FUSED_HEAD_SIZE
+from moda_backends.moda.tiles import FUSED_FORWARD, FUSED_HEAD_SIZE
 from moda_backends.triton_common.tiles import width
 
 
@@ -27,18 +27,21 @@ class Costs(NamedTuple):
     host: float  # microseconds to issue the launches
 
 
-# These are fitted to an H100's times in docs/performance.md.
+# Fitted to the training and crossover suites, and to the random one's seeds 0 and 1.
 HOPPER = {
-    "triton": Costs(415, 423, 3.1, 630),
-    "flash": Costs(532, 659, 7.6, 1180),
-    "cudnn": Costs(447, 596, 7.2, 1160),
-    "torch_flash": Costs(303, 366, 10.4, 950),  # It leaves Hopper's wgmma unused.
+    "triton": Costs(422, 485, 2.6, 570),
+    "flash": Costs(555, 718, 6.0, 1050),
+    "cudnn": Costs(461, 657, 5.7, 1050),
+    "torch_flash": Costs(306, 339, 8.1, 900),  # It leaves Hopper's wgmma unused.
 }
-# flash-attn 4's extras, from an H200: copies that widen heads to a size that it takes, and the
-# host's microseconds over those, and over sharing packed sequences with our kernels.
-PADDING_PASSES, PADDING_HOST, PACKED_HOST = 12, 600, 900
-SLOT_PASSES = 2.0  # Of two reads and a write, one hides under the sequence part.
-DEPTH_KERNEL_PASSES = 13.3  # over q's bytes. The fused kernels have them in registers already.
+# For the copies that widen heads to a size that flash-attn 4 takes.
+PADDING_PASSES, PADDING_HOST = 17, 500
+PACKED_HOST = {"triton": 600, "flash": 750}  # to repair the offsets, and share the sequences out
+# Only the number of packed sequences is known, but tokens are likelier to be in the long ones.
+# If lengths are uniform from 0, a token's sequence is a third longer than the mean.
+PACKED_SPREAD = 1 / 3
+SLOT_PASSES = 2.55  # Of two reads and a write, a part hides under the sequence part.
+DEPTH_KERNEL_PASSES = 19.5  # over q's bytes. The fused kernels have them in registers already.
 HOST_WITHOUT_DEPTH = 0.75  # as a share of `Costs.host`
 
 # Other GPUs are not measured. There, the vendors are taken to lead as they do for wide heads, and
@@ -88,6 +91,7 @@ def microseconds(call: MoDACall, backends: Iterable[str]) -> dict[str, float]:
     queries = tokens / packed
     keys = call.k_total / (1 if call.cu_seqlens_k is None else packed)
     seen = keys - min(queries, keys) / 2 if call.causal else keys
+    seen *= 1 + PACKED_SPREAD * (1 - 1 / packed)
     if call.window is not None:
         seen = min(seen, float(call.window * (1 if call.causal else 2)))
     if call.causal or call.window is not None:
@@ -112,6 +116,8 @@ def _times(
     # A vendor gives each tile of one head's queries to one SM. We pack heads, and split the keys.
     vendor_rows = max(sequences * heads * max(queries, float(_TILE)), float(sms * _TILE))
     slowdown = SLOWDOWN.get(capability // 10, OTHERS_SLOWDOWN)
+    fuses = capability == 90 and size <= FUSED_HEAD_SIZE
+    fuses = fuses and FUSED_FORWARD.rows % operator.index(heads // kv_heads) == 0
 
     times = {}
     for name in backends:
@@ -124,10 +130,10 @@ def _times(
         passes, host = costs.passes, costs.host * (HOST_WITHOUT_DEPTH if slots is None else 1)
         if kernels == "flash" and dim % 32:
             passes, host = passes + PADDING_PASSES, host + PADDING_HOST
-        if kernels == "flash" and is_packed:
-            host += PACKED_HOST
+        if is_packed:
+            host += PACKED_HOST.get(kernels, 0)
         moved = passes * sequence_bytes + slot_bytes
-        if slots is not None and not (ours and capability == 90 and size <= FUSED_HEAD_SIZE):
+        if slots is not None and not (ours and fuses):
             moved += DEPTH_KERNEL_PASSES * rows * pair / 2
         flops = 2 * _PRODUCTS * padded * seen * (rows if ours else vendor_rows)
         device = slowdown * (flops / rate + moved / bus)
