@@ -8,6 +8,7 @@ from torch import Tensor
 
 from benchmarks import contenders
 from benchmarks.contenders import Contender
+from benchmarks.timing import median_ms
 from moda_dispatch import hstu_attention
 
 SEQUENCES, SHORTEST, LONGEST, HEADS = 128, 128, 2048, 4
@@ -65,10 +66,31 @@ def _compare(dim: int = 128, window: int = 0, delta: int | None = None) -> dict[
     return contenders.race(field, forward_only=field if delta else ())
 
 
+def _rate(length: int, dim: int = 128) -> dict[str, float]:
+    """TFLOP/s on sequences of one length. It counts half the pairs, and five backward products."""
+    dout, *qkv = (
+        torch.randn(SEQUENCES * length, HEADS, dim, device="cuda", dtype=torch.bfloat16)
+        for _ in range(4)
+    )
+
+    def on_last(sequences: int) -> Contender:
+        offsets, rows = torch.arange(sequences + 1, device="cuda") * length, sequences * length
+        options = {"seq_offsets": offsets, "max_seq_len": length, "alpha": dim**-0.5}
+        inputs = [x[-rows:].requires_grad_() for x in qkv]
+        return Contender(functools.partial(hstu_attention, **options), inputs, dout[-rows:])
+
+    whole, exact = on_last(SEQUENCES), contenders.in_float32(on_last(1)).train()
+    contenders.require_close(f"length {length}", [x[-length:] for x in whole.train()], exact)
+    times = median_ms({"forward": whole.forward, "forward+backward": whole.train}, rounds=3)
+    product, counts = SEQUENCES * HEADS * length**2 * dim, {"forward": 2, "forward+backward": 7}
+    return {name: counts[name] * product / ms / 1e9 for name, ms in times.items()}
+
+
 def run() -> dict[str, Any]:
     return {
         "D=128": _compare(),
         "D=64": _compare(64),
         f"D=128, a window of {WINDOW}": _compare(window=WINDOW),
         f"D=128, delta={DELTA}": _compare(delta=DELTA),
+        "TFLOP/s": {f"length {x}": _rate(x) for x in (1024, 2048, 16384)},
     }

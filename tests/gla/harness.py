@@ -66,6 +66,7 @@ class Case:
     strength: float = 1 / 16  # multiplies logsigmoid(randn)
     constant: float = 0.0  # is added to that
     spikes: tuple = ()  # (token, gate) for every other channel or, with one gate, all of them
+    strong: tuple = ()  # channels whose gates are a hundred times the others'
     initial: bool = True
     final: bool = True
     scale: float | None = None
@@ -88,6 +89,8 @@ class Case:
                 shape, self.layout, wide if wide == self.dtype else self.gate_dtype, generator
             )
             g.copy_(F.logsigmoid(g) * self.strength + self.constant)
+            if self.gate == "channel":
+                g[..., list(self.strong)] *= 100
             for token, value in self.spikes:
                 g[:, token : token + 1, :, ::2] = value
             args["g"] = g if self.gate == "channel" else g[..., 0].detach()

@@ -70,6 +70,22 @@ def test_extreme_gates(backend, gate, dtype, name):
     assert (results["dg"][args["g"] == -math.inf] == 0).all()
 
 
+STRONG_CHANNELS = {
+    "the last": (87,),
+    "two lists": tuple(range(1, 88, 4)),
+    "a tile among mild ones": tuple(range(33, 64)),
+    "the ragged tile, and a few": (0, 31, 32, *range(66, 88)),
+}
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("dtype", [HALF, *[torch.float32] * ON_GPU], ids=str)
+@pytest.mark.parametrize("name", STRONG_CHANNELS)
+def test_strong_channels_among_mild_ones(name, dtype, deterministic):
+    case = Case(dim=88, v_dim=16, dtype=dtype, strong=STRONG_CHANNELS[name])
+    check("triton", replace(case, tq=150, cu=(0, 70, 140)) if ON_GPU else replace(case, tq=40))
+
+
 @every_backend
 @every_gate
 def test_a_nan_gate_is_not_taken_for_a_reset(backend, gate):
@@ -206,7 +222,23 @@ def test_mild_gates_and_single_steps_take_their_short_cuts():
         return spy.call_count
 
     assert products(tq=3, cu=(0, 1, 2, 3)) == 0
-    assert 0 == products(tq=1) < products(gate="head") < products() <= products(strength=50) / 2
+    assert 0 == products(tq=1) < products(gate="head") < products() < products(strength=50)
+
+
+@pytest.mark.kernels
+@pytest.mark.skipif(ON_GPU, reason="needs the interpreter")
+@pytest.mark.parametrize("name", ["forward", "backward"])
+@pytest.mark.parametrize(
+    ("strong", "widths"),
+    [((), []), ((5,), [16]), (range(5, 128, 10), [16]), ((0, *range(40, 96)), [32, 32, 16])],
+    ids=["none", "one", "a tenth", "two tiles and one"],
+)
+def test_only_strong_channels_take_the_tree(name, strong, widths):
+    from moda_backends.gla.kernels import tree
+
+    with mock.patch.object(tree, name, wraps=getattr(tree, name)) as spy:
+        run("triton", Case(tq=32, dim=128, v_dim=16, strong=tuple(strong)).arguments())
+    assert [int(call.args[0].shape[1]) for call in spy.call_args_list] == widths
 
 
 @pytest.mark.kernels

@@ -1,5 +1,6 @@
 """HSTU attention against float64, and the faults of the original that it must not have."""
 
+import contextlib
 import itertools
 from dataclasses import replace
 from unittest import mock
@@ -18,6 +19,7 @@ from tests.harness import (
     ON_GPU,
     OWN_BACKENDS,
     needs_gpu,
+    needs_hopper,
     upstream_gradients,
     validated,
 )
@@ -130,6 +132,43 @@ def test_triton_over_the_mask_options(tiles):
         matches()
 
 
+@contextlib.contextmanager
+def in_gluon():
+    from moda_backends.hstu import hopper
+
+    with mock.patch.object(hopper, "launch", wraps=hopper.launch) as spy:
+        yield
+    assert spy.called
+
+
+@needs_hopper
+@pytest.mark.kernels
+@pytest.mark.parametrize(("dim", "v_dim"), [(64, 64), (128, 128), (40, 104)])
+def test_the_kernel_for_hopper_over_the_mask_options(dim, v_dim, deterministic):
+    @settings(max_examples=40, phases=[Phase.generate])
+    @given(cases([HALF], longest=500, shapes=False), st.sampled_from(["outer", "contiguous"]))
+    def matches(case, layout):
+        check("triton", replace(case, dim=dim, v_dim=v_dim, layout=layout))
+
+    with in_gluon():
+        matches()
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("delta", [None, 20])
+def test_a_sequence_of_nan_leaves_its_neighbours_alone(delta):
+    args = Case((70, 30, 50), causal=delta is not None, delta=delta, dim=64).arguments()
+    clean, spoilt = run("triton", args), slice(70, 100)
+    queries = spoilt if delta is None else slice(delta, 2 * delta)
+    for name, rows in (("q", queries), ("k", spoilt), ("v", spoilt)):
+        args[name].detach()[rows] = torch.nan
+    for name, result in run("triton", args).items():
+        rows = queries if name in ("out", "dq") else spoilt
+        assert result[rows].isnan().all()
+        assert torch.equal(result[: rows.start], clean[name][: rows.start])
+        assert torch.equal(result[rows.stop :], clean[name][rows.stop :])
+
+
 @pytest.mark.kernels
 @pytest.mark.parametrize("tiles", [(16, 16), (16, 32), (32, 16), (64, 128), (128, 32)], ids=str)
 @pytest.mark.parametrize("delta", [None, 25])
@@ -191,16 +230,17 @@ def test_long_sequences(dim, dtype):
 
 
 @every_backend
-def test_malformed_bounds_on_the_gpu_are_forced_into_shape(backend, monkeypatch):
+@pytest.mark.parametrize("dim", [16, *[64] * ON_GPU])
+def test_malformed_bounds_on_the_gpu_are_forced_into_shape(backend, dim, monkeypatch):
     if not ON_GPU:
         monkeypatch.setattr("moda_dispatch.arguments._checked_offsets", lambda x, *_: x)
         monkeypatch.setattr("moda_dispatch.hstu._fitting", lambda x, *_: x)
-    args = Case((30, 0, 10), (0, 0, 10), spare_rows=0).arguments()
+    args = Case((30, 0, 10), (0, 0, 10), dim=dim).arguments()
     bad = {"seq_offsets": (7, 30, -5, 2**40), "num_targets": (-3, 2, 2**35)}
     bad = {name: torch.tensor(x, device=DEVICE) for name, x in bad.items()}
     expected(args).check(run(backend, args | bad))
-    check(backend, Case((30, 2, 0), (4, 1, 0), delta=5))  # Rows with no token get zeros.
-    args = Case((30, 10, 0), delta=5).arguments()
+    check(backend, Case((30, 2, 0), (4, 1, 0), delta=5, dim=dim))  # Rows with no token get zeros.
+    args = Case((30, 10, 0), delta=5, dim=dim).arguments()
     expected(args).check(run(backend, args | {"seq_offsets": bad["seq_offsets"][[0, 1, 3, 2]]}))
 
 

@@ -79,6 +79,8 @@ def compiling_for(gpu):
     run, kernels = triton.JITFunction.run, {}
 
     def compile_only(function, *args, grid, warmup, **kwargs):
+        if warmup:  # Its launch follows.
+            return
         try:
             kernel = run(function, *args, grid=grid, warmup=True, **kwargs)
             key, shared, cubin = kernel.hash, kernel.metadata.shared, kernel.asm["cubin"]
@@ -267,6 +269,7 @@ def every_option():
     steps = gla_call(512, torch.bfloat16, 4, tokens=2, states=True, offsets=index)
     gla.forward(steps)
     train_hstu(hstu_call(24, torch.bfloat16, targets=True))
+    train_hstu(hstu_call(72, torch.float16, delta=20, targets=True))
 
 
 def usual_sizes():

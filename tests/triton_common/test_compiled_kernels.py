@@ -56,7 +56,7 @@ def test_every_tile_fits_in_shared_memory(target):
 def test_every_option_compiles(target):
     kernels = compile_for(target, "binary", "every_option", *["usual_sizes"] * (target == "sm90"))
     assert max(x["shared"] for x in kernels) <= SHARED_MEMORY[target]
-    for_hopper = {"moda.hopper_depth.forward", "moda.hopper_depth.backward"}
+    for_hopper = {"moda.hopper_depth.forward", "moda.hopper_depth.backward", "hstu.hopper.attend"}
     assert (for_hopper <= {x["name"] for x in kernels}) == (target == "sm90")
 
 

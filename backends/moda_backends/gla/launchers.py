@@ -1,6 +1,6 @@
 """Launches gated linear attention on our kernels."""
 
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -12,8 +12,10 @@ from moda_backends.gla.kernels import chunks, scan
 from moda_backends.gla.operator import chunks_of, empty_gated, work_dtype
 from moda_backends.gla.tiles import GLAKernel, GLATiles, chunk_size, gla_tiles
 from moda_backends.triton_common.bounds import Limits
+from moda_backends.triton_common.compiling import compiled_together
 from moda_backends.triton_common.launch import dense, partials, precision, summed, view
 from moda_backends.triton_common.launch_cache import cached, start
+from moda_backends.triton_common.tiles import MIN_TILE
 from moda_backends.triton_common.views import View
 
 
@@ -50,20 +52,24 @@ def _launch(
     _, tokens, heads, dim = call.q.shape
     args += (call.sequences, tokens, heads, call.scale, dim, call.v.shape[3])
     args += (_precision(call.q.dtype), chunk_size(call.q.dtype), tiles.keys, tiles.values)
+    if tiles.registers:
+        constants["maxnreg"] = tiles.registers
     start(
         kernel, per_head * heads, *args, num_warps=tiles.warps, num_stages=tiles.stages, **constants
     )
 
 
-def _launch_by_chunk(
-    kernel: Any, tiles: GLATiles, call: GLACall, *args: Any, **constants: Any
-) -> None:
-    if describe(call.q.device).capability == 90:
-        # Here ptxas 12.8 leaves some wgmma descriptors unset, so these use Ampere's instructions.
-        constants["arch"] = "sm80"
-    offsets = dense(call.cu_seqlens)
-    limits = Limits(offsets, offsets, None, None)
-    _launch(kernel, chunks_of(call), tiles, call, *args, limits, **constants)
+def _launch_by_chunk(name: Literal["prepare", "backward"], call: GLACall, *args: Any) -> None:
+    # Here ptxas 12.8 leaves some wgmma descriptors unset, so these use Ampere's instructions.
+    options = {"arch": "sm80"} if describe(call.q.device).capability == 90 else {}
+    offsets, usual = dense(call.cu_seqlens), _tiles(name, call)
+    args += (Limits(offsets, offsets, None, None),)
+    runs = {chunks.MILD.value: usual}
+    if call.per_channel:
+        runs[chunks.TILED.value] = usual._replace(registers=None)
+        runs[chunks.LISTED.value] = usual._replace(keys=MIN_TILE)
+    for kind, tiles in runs.items():
+        _launch(getattr(chunks, name), chunks_of(call), tiles, call, *args, KIND=kind, **options)
 
 
 def _gated(call: GLACall) -> tuple[Tensor, ...]:
@@ -71,8 +77,14 @@ def _gated(call: GLACall) -> tuple[Tensor, ...]:
         return ()
     gated = empty_gated(call)
     args = (*map(view, (*gated, call.q, call.k)), _gate(call.g))
-    _launch_by_chunk(chunks.prepare, _tiles("prepare", call), call, *args)
+    _launch_by_chunk("prepare", call, *args)
     return gated
+
+
+def _empty_masks(call: GLACall) -> Tensor:
+    """For `tree.write_masks`."""
+    size = chunk_size(call.q.dtype)
+    return call.q.new_empty(2 * (size.bit_length() - 1), size, size, dtype=work_dtype(call))
 
 
 def _jobs(call: GLACall, tiles: GLATiles) -> int:
@@ -86,7 +98,7 @@ def _scan(
 ) -> Tensor:
     """Returns the `partials` of out, or of dv if `back` is the kernel's `dout` to `dstates`."""
     q, k, weights, g = (
-        map(view, gated) if gated else (view(call.q), view(call.k), None, _gate(call.g))
+        map(view, gated[:4]) if gated else (view(call.q), view(call.k), None, _gate(call.g))
     )
     key_tiles = ceil_div(call.q.shape[3], tiles.keys)
     parts = partials(call.v, key_tiles)
@@ -105,6 +117,7 @@ def _step(call: GLACall, out: Tensor, final: Tensor | None) -> None:
 
 
 @cached
+@compiled_together
 def _forward(call: GLACall, keep: bool) -> tuple[Tensor, ...]:
     state = call.empty_state()
     final = state if call.return_state else None
@@ -121,6 +134,7 @@ def forward(call: GLACall, keep: bool = False) -> tuple[Tensor, ...]:
 
 
 @cached
+@compiled_together
 def _backward(call: GLACall, dout: Tensor, dfinal: Tensor | None, *gated: Tensor) -> dict[str, Any]:
     gated = gated or _gated(call)
     dq, dk = (x.new_empty(x.shape) for x in (call.q, call.k))
@@ -134,9 +148,8 @@ def _backward(call: GLACall, dout: Tensor, dfinal: Tensor | None, *gated: Tensor
     dv = _scan(call, tiles, gated, None, view(dout), *ends, states, dstates)
 
     args = (view(dq), view(dk), _gate(dg), *map(view, (call.q, call.k, call.v)), _gate(call.g))
-    args += (view(dout), states, dstates)
-    tiles = _tiles("backward", call)
-    _launch_by_chunk(chunks.backward, tiles, call, *args, PER_CHANNEL=call.per_channel)
+    of_channels = (*map(view, gated[3:]), _empty_masks(call)) if gated else (None,) * 3
+    _launch_by_chunk("backward", call, *args, view(dout), states, dstates, *of_channels)
     return {"q": dq, "k": dk, "v": dv, "g": dg, "initial_state": dinitial}
 
 

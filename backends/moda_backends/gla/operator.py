@@ -25,11 +25,12 @@ def chunks_of(call: GLACall) -> int:
 
 
 def empty_gated(call: GLACall) -> tuple[Tensor, ...]:
-    """What `chunks.prepare` makes of gates for each channel: readers, writers, weights, across."""
+    """The tensors that `chunks.prepare` writes."""
     q, (*rows, heads, dim) = call.q, call.q.shape
-    widths = dim, dim, chunk_size(q.dtype)
-    by_token = [q.new_empty(*rows, heads, x, dtype=work_dtype(call)) for x in widths]
-    return *by_token, q.new_empty(chunks_of(call), 1, heads, dim, dtype=torch.float32)
+    size = chunk_size(q.dtype)
+    by_token = [q.new_empty(*rows, heads, x, dtype=work_dtype(call)) for x in (dim, dim, size)]
+    by_chunk = chunks_of(call), 1, heads, dim
+    return *by_token, *(q.new_empty(by_chunk, dtype=x) for x in (torch.float32, torch.int8))
 
 
 class _Keeping(InModule):

@@ -7,9 +7,7 @@ import torch
 
 from moda_backends.core.gpu import Gpu
 from moda_backends.core.tensors import power_of_two
-from moda_backends.triton_common.tiles import (
-    MIN_TILE,
-)
+from moda_backends.triton_common.tiles import MIN_TILE
 
 GLAKernel = Literal["prepare", "scan", "scan_both_ways", "backward", "step"]
 
@@ -19,16 +17,18 @@ class GLATiles(NamedTuple):
     values: int
     warps: int
     stages: int
+    registers: int | None = None  # a cap that lets one more block share an SM
 
 
+_CHANNELS = 32  # `prepare` sorts channels into kinds by the tile, so `backward` needs the same.
 # For bfloat16, with a gate for each channel or not.
 _GLA_HOPPER: dict[tuple[GLAKernel, bool], GLATiles] = {
-    ("prepare", True): GLATiles(32, 64, 4, 2),
+    ("prepare", True): GLATiles(_CHANNELS, 64, 4, 1, 168),
     ("scan", True): GLATiles(128, 64, 4, 3),
     ("scan", False): GLATiles(128, 64, 4, 3),
     ("scan_both_ways", True): GLATiles(128, 64, 4, 2),
     ("scan_both_ways", False): GLATiles(128, 64, 4, 2),
-    ("backward", True): GLATiles(32, 128, 4, 1),
+    ("backward", True): GLATiles(_CHANNELS, 128, 4, 1),
     ("backward", False): GLATiles(32, 128, 4, 1),
 }
 
@@ -48,5 +48,6 @@ def gla_tiles(
     elif bfloat16 and gpu.capability == 90:
         tiles = _GLA_HOPPER[kernel, per_channel]
     else:
-        tiles = GLATiles(64 if kernel.startswith("scan") else 32, 64 if bfloat16 else 32, 4, 2)
+        channels = 64 if kernel.startswith("scan") else _CHANNELS
+        tiles = GLATiles(channels, 64 if bfloat16 else 32, 4, 2)
     return tiles._replace(keys=min(tiles.keys, keys), values=min(tiles.values, values))

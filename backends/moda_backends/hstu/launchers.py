@@ -10,12 +10,15 @@ from moda_backends.core.tensors import ceil_div
 from moda_backends.hstu.call import HSTUCall
 from moda_backends.hstu.kernels import attention as kernels
 from moda_backends.hstu.kernels import schedule
-from moda_backends.hstu.tiles import hstu_tiles
-from moda_backends.triton_common.launch import dense, head_size, launch, view
+from moda_backends.hstu.tiles import HOPPER_HELD, HopperTiles, hopper_tiles, hstu_tiles
+from moda_backends.triton_common.compiling import compiled_together
+from moda_backends.triton_common.launch import dense, head_size, launch, suits_bulk_copies, view
 from moda_backends.triton_common.launch_cache import cached, start
+from moda_backends.triton_common.support import has_known_gluon
 from moda_backends.triton_common.tiles import MIN_TILE, SequenceKernel, Tiles
 
 Plans = dict[tuple[int | None, int], Tensor]  # by `_plan`'s last two arguments
+AnyTiles = Tiles | HopperTiles
 
 
 def _plan(call: HSTUCall, delta: int | None, tokens_per_tile: int) -> Tensor:
@@ -33,61 +36,87 @@ def _by_tanh(call: HSTUCall) -> bool:
     return call.q.dtype == torch.bfloat16 and describe(call.q.device).capability > 0
 
 
+def _schedule(
+    call: HSTUCall, plans: Plans, of_keys: bool, tokens_per_tile: int
+) -> tuple[int, tuple[Any, ...]]:
+    """The number of programs, and every kernel's arguments from `plan` to `factor`."""
+    sequences, (total, heads, _) = call.sequences, call.k.shape
+    delta, written = (None, total) if of_keys else (call.delta, len(call.q))
+    bounds: tuple[Tensor | None, Tensor | None]
+    if delta is not None and delta <= tokens_per_tile:
+        bounds, tiles = (None, dense(call.seq_offsets)), sequences
+    else:
+        if (tiling := (delta, tokens_per_tile)) not in plans:
+            plans[tiling] = _plan(call, *tiling)
+        bounds, tiles = (plans[tiling], None), written // tokens_per_tile + sequences + 1
+    args = (*bounds, dense(call.num_targets), call.delta, sequences, total, heads)
+    lengths = (call.contextual_seq_len, call.window, call.min_full_attn_seq_len)
+    rule = (*(min(x, total + 1) for x in lengths), int(call.causal))
+    return tiles * heads, (*args, *rule, 1 / call.scaling_seq_len)
+
+
+def _tiles(name: SequenceKernel, call: HSTUCall, walked: tuple[Any, ...]) -> AnyTiles:
+    q, gpu = call.q, describe(call.q.device)
+    few = name == "forward" and call.delta is not None and call.delta <= MIN_TILE
+    in_gluon = hopper_tiles(name, q.itemsize, (q.shape[2], call.v.shape[2]), gpu)
+    if in_gluon and not few and has_known_gluon() and all(map(suits_bulk_copies, walked)):
+        return in_gluon
+    return hstu_tiles(name, q.itemsize, head_size(call), few, gpu)
+
+
 def _launch(
     name: SequenceKernel,
     call: HSTUCall,
     plans: Plans,
-    tiles: Tiles | None,
+    tiles: AnyTiles | None,
     dout: Tensor | None,
-    *results: Tensor,
+    results: tuple[Tensor | None, Tensor | None],
 ) -> None:
-    q, k, v = call.q, call.k, call.v
-    written, heads, _ = results[0].shape
-    if not written:
+    """The `results` have q's head size and v's."""
+    of_keys, by_query, by_key = name == "backward_keys", (call.q, dout), (call.k, call.v)
+    held, walked = (by_key, by_query) if of_keys else (by_query, by_key)
+    if not len(held[0]):
         return
-    of_keys, few = name == "backward_keys", call.delta is not None and call.delta <= MIN_TILE
-    tiles = tiles or hstu_tiles(name, q.itemsize, head_size(call), few, describe(q.device))
-    tiling = (None, tiles.keys) if of_keys else (call.delta, tiles.rows)
-    sequences, total = call.sequences, k.shape[0]
-    bounds: tuple[Tensor | None, Tensor | None]
-    if tiling[0] is not None and tiling[0] <= tiles.rows:
-        bounds, programs = (None, dense(call.seq_offsets)), sequences * heads
+    tiles, by_tanh = tiles or _tiles(name, call, walked), _by_tanh(call)
+    if isinstance(tiles, HopperTiles):
+        from moda_backends.hstu import hopper
+
+        programs, args = _schedule(call, plans, of_keys, HOPPER_HELD)
+        hopper.launch(programs, tiles, call, results, held, walked, *args, BY_TANH=by_tanh)
     else:
-        if tiling not in plans:
-            plans[tiling] = _plan(call, *tiling)
-        bounds, programs = (plans[tiling], None), (written // tiling[1] + sequences + 1) * heads
-    args: tuple[Any, ...] = (*map(view, (*results, q, k, v)), None if dout is None else view(dout))
-    args += (*bounds, dense(call.num_targets), call.delta, sequences, total, heads)
-    lengths = (call.contextual_seq_len, call.window, call.min_full_attn_seq_len)
-    args += (*(min(x, total + 1) for x in lengths), int(call.causal), 1 / call.scaling_seq_len)
-    kernel = kernels.by_keys if of_keys else kernels.by_queries
-    launch(kernel, programs, tiles, call, *args, BY_TANH=_by_tanh(call))
+        programs, args = _schedule(call, plans, of_keys, tiles.keys if of_keys else tiles.rows)
+        views = [view(x) for x in (*results, call.q, *by_key) if x is not None]
+        args = (*views, None if dout is None else view(dout), *args)
+        kernel = kernels.by_keys if of_keys else kernels.by_queries
+        launch(kernel, programs, tiles, call, *args, BY_TANH=by_tanh)
 
 
 @cached
-def forward(call: HSTUCall, tiles: Tiles | None = None) -> tuple[Tensor]:
+@compiled_together
+def forward(call: HSTUCall, tiles: AnyTiles | None = None) -> tuple[Tensor]:
     out = call.q.new_empty(call.out_shape)
-    _launch("forward", call, {}, tiles, None, out)
+    _launch("forward", call, {}, tiles, None, (None, out))
     return (out,)
 
 
 def backward_queries(
-    call: HSTUCall, plans: Plans, dout: Tensor, tiles: Tiles | None = None
+    call: HSTUCall, plans: Plans, dout: Tensor, tiles: AnyTiles | None = None
 ) -> Tensor:
     dq = call.q.new_empty(call.q.shape)
-    _launch("backward_queries", call, plans, tiles, dout, dq)
+    _launch("backward_queries", call, plans, tiles, dout, (dq, None))
     return dq
 
 
 def backward_keys(
-    call: HSTUCall, plans: Plans, dout: Tensor, tiles: Tiles | None = None
+    call: HSTUCall, plans: Plans, dout: Tensor, tiles: AnyTiles | None = None
 ) -> tuple[Tensor, Tensor]:
     dk, dv = call.k.new_empty(call.k.shape), call.v.new_empty(call.v.shape)
-    _launch("backward_keys", call, plans, tiles, dout, dk, dv)
+    _launch("backward_keys", call, plans, tiles, dout, (dk, dv))
     return dk, dv
 
 
 @cached
+@compiled_together
 def backward(call: HSTUCall, dout: Tensor) -> dict[str, Tensor]:
     plans: Plans = {}
     dq, (dk, dv) = backward_queries(call, plans, dout), backward_keys(call, plans, dout)

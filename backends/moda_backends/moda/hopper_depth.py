@@ -3,7 +3,6 @@
 from typing import Any
 
 from torch import Tensor
-from triton.experimental.gluon.language import NVMMASharedLayout
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from moda_backends.core.gpu import describe
@@ -14,12 +13,12 @@ from moda_backends.moda.kernels import hopper_depth as kernels
 from moda_backends.moda.kernels.depth import Results
 from moda_backends.moda.kernels.ring import Config
 from moda_backends.moda.tiles import hopper_depth_tile
+from moda_backends.triton_common import bulk
 from moda_backends.triton_common.launch import constants, view
 from moda_backends.triton_common.launch_cache import start
 from moda_backends.triton_common.tiles import width
 
 _STAGES = 2
-_LAYOUT = NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=5)
 
 
 def _launch(kernel: Any, call: DepthCall, queue: Queue, *args: Any, written: Any = ()) -> None:
@@ -30,7 +29,8 @@ def _launch(kernel: Any, call: DepthCall, queue: Queue, *args: Any, written: Any
     def described(tensor: Tensor) -> TensorDescriptor:
         shape = [batch, tokens, call.kv_heads, call.current_depth, dim]
         strides = [tensor.stride()[axis] for axis in (0, 1, 3, 2, 4)]
-        return TensorDescriptor(tensor, shape, strides, [1, 1, pack, slots, width(dim)], _LAYOUT)
+        block = [1, 1, pack, slots, width(dim)]
+        return TensorDescriptor(tensor, shape, strides, block, bulk.LAYOUT)
 
     copied = (call.depth_k, None if in_eight_bits else call.depth_v, *written)
     sizes = (dim, width(dim), call.kv_heads, call.group, pack, slots, _STAGES, in_eight_bits)

@@ -19,7 +19,7 @@ from moda_backends.moda import depth, eight_bit, hiding
 from moda_backends.moda.call import DepthGrads, MoDACall, Upstream, empty_results
 from moda_backends.moda.kernels import overlap as kernels
 from moda_backends.moda.tiles import fits_hopper_depth
-from moda_backends.triton_common.launch import view
+from moda_backends.triton_common.launch import suits_bulk_copies, view
 from moda_backends.triton_common.launch_cache import cached, start
 from moda_backends.triton_common.support import has_known_gluon
 from moda_backends.triton_common.tiles import head_rows
@@ -96,18 +96,11 @@ def _merge(out: Tensor, sequence_lse: Tensor, depth_out: Tensor, depth_lse: Tens
 
 
 def _suits_hopper_kernels(call: depth.DepthCall, *written: Tensor | None) -> bool:
-    """Their bulk copies need rows that are aligned to 16 bytes."""
     fits = fits_hopper_depth(call.q.itemsize, call.group, call.q.shape[3], call.v_dim)
     if not (fits and describe(call.q.device).capability == 90 and has_known_gluon()):
         return False
     slots = (call.depth_k, None if eight_bit.holds(call) else call.depth_v, *written)
-    return all(x is None or _is_aligned(x) for x in slots)
-
-
-def _is_aligned(slots: Tensor) -> bool:
-    *outer, inner = slots.stride()
-    whole = all(x > 0 and x * slots.itemsize % 16 == 0 for x in outer)
-    return whole and inner == 1 and slots.data_ptr() % 16 == 0
+    return all(x is None or suits_bulk_copies(x) for x in slots)
 
 
 @cached

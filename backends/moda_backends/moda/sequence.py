@@ -16,6 +16,7 @@ from moda_backends.moda.call import (
 from moda_backends.moda.kernels import sequence as kernels
 from moda_backends.moda.tiles import MAX_PARTS, heads_per_tile, parts_to_fill
 from moda_backends.triton_common.bounds import Limits
+from moda_backends.triton_common.compiling import compiled_together
 from moda_backends.triton_common.launch import (
     cap,
     dense,
@@ -27,6 +28,7 @@ from moda_backends.triton_common.launch import (
     view,
 )
 from moda_backends.triton_common.launch_cache import cached, start
+from moda_backends.triton_common.support import triton_version
 from moda_backends.triton_common.tiles import (
     MIN_TILE,
     SequenceKernel,
@@ -62,7 +64,8 @@ def _query_programs(call: MoDACall, tiles: Tiles, heads: int) -> int:
 
 
 def _tiles(kernel: SequenceKernel, call: MoDACall) -> Tiles:
-    return sequence_tiles(kernel, call.q.itemsize, head_size(call), describe(call.q.device))
+    sizes = call.q.itemsize, head_size(call)
+    return sequence_tiles(kernel, *sizes, describe(call.q.device), triton_version())
 
 
 def _term_heads(call: MoDACall) -> int:
@@ -167,6 +170,7 @@ def backward_keys(
 
 
 @cached
+@compiled_together
 def _backward(
     call: MoDACall, upstream: Upstream, tiles: Tiles | None, fused: DepthGrads | None
 ) -> tuple[Tensor, Tensor, Tensor]:

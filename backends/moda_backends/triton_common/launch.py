@@ -29,6 +29,13 @@ def slot_view(tensor: Tensor | None) -> SlotView | None:
     return None if tensor is None else SlotView._make((tensor, *tensor.stride(), _aligned(tensor)))
 
 
+def suits_bulk_copies(tensor: Tensor) -> bool:
+    """They need rows that are aligned to 16 bytes."""
+    *outer, inner = tensor.stride()
+    whole = all(0 < x < 2**34 and x * tensor.itemsize % 16 == 0 for x in outer)
+    return whole and inner == 1 and tensor.data_ptr() % 16 == 0 and tensor.numel() > 0
+
+
 def constants(*values: Any) -> list[Any]:
     """Marks the members of a tuple argument that a kernel is compiled for."""
     return [tl.constexpr(x) for x in values]

@@ -134,6 +134,7 @@ class _Recording(TorchFunctionMode):
 
 
 _recording = contextvars.ContextVar[_Recording | None]("recording", default=None)
+held_back = contextvars.ContextVar[list[Any] | None]("held_back", default=None)  # see `compiling`
 
 
 def start(kernel: Any, programs: int, *args: Any, **constants: Any) -> None:
@@ -143,8 +144,11 @@ def start(kernel: Any, programs: int, *args: Any, **constants: Any) -> None:
     """
     if not programs:
         return
-    # Triton 3.10 turns fusion off by default.
-    compiled = kernel[(programs,)](*args, enable_fp_fusion=True, **constants)
+    constants["enable_fp_fusion"] = True  # Triton 3.10 turns it off by default.
+    if (waiting := held_back.get()) is not None:
+        waiting.append((kernel, programs, args, constants))
+        return
+    compiled = kernel[(programs,)](*args, **constants)
     if (recording := _recording.get()) is None:
         return
     if compiled is None:  # interpreted
@@ -196,7 +200,8 @@ def cached(function: Function) -> Function:
         reader = _reader(tuple(map(type, values)))
         tensors, facts = reader(values)
         device = tensors[0].device
-        if device.type not in CACHED_DEVICES or _recording.get() is not None:
+        is_nested = _recording.get() is not None or held_back.get() is not None
+        if device.type not in CACHED_DEVICES or is_nested:
             return function(*args)
         pointers = [*map(Tensor.data_ptr, tensors)]
         if math.gcd(*pointers) % _ALIGNMENT:

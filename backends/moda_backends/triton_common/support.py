@@ -19,7 +19,8 @@ MAX_QUERY_ROWS = 2**31 - 1
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
-def _version() -> tuple[int, ...]:
+@functools.cache
+def triton_version() -> tuple[int, ...]:
     import triton
 
     return tuple(map(int, triton.__version__.split(".")[:2]))
@@ -30,7 +31,7 @@ def has_known_gluon() -> bool:
     """Gluon's names change between releases of Triton, and it has no interpreter."""
     import triton
 
-    return _version() <= NEWEST_GLUON and not triton.knobs.runtime.interpret
+    return triton_version() <= NEWEST_GLUON and not triton.knobs.runtime.interpret
 
 
 def _driver_objection(version: tuple[int, ...]) -> str | None:
@@ -56,7 +57,7 @@ def _device_objection(device: torch.device, bfloat16: bool) -> str | None:
         import triton
     except Exception as error:  # A broken install can raise anything.
         return f"Triton cannot be imported ({error}): {install}"
-    if (version := _version()) < OLDEST_TRITON:
+    if (version := triton_version()) < OLDEST_TRITON:
         return f"Triton {triton.__version__} is too old: {install}"
     interpreted = triton.knobs.runtime.interpret
     if device.type != "cuda" and not (device.type == "cpu" and interpreted):

@@ -41,6 +41,8 @@ _HOPPER: dict[SequenceKernel, dict[int, Tiles]] = {
         256: Tiles(64, 64, 8, 2),
     },
 }
+# Triton 3.9 puts a fence before each product, which smaller blocks hide better in the forward.
+_FENCED_FORWARD = {64: Tiles(64, 64, 4, 3, 128), 128: Tiles(64, 64, 4, 3)}
 _CAUTIOUS: dict[SequenceKernel, dict[int, Tiles]] = {
     "forward": {64: Tiles(128, 64, 4, 3), 128: Tiles(128, 32, 8, 3), 256: Tiles(64, 32, 4, 2)},
     "backward_queries": {
@@ -63,9 +65,13 @@ def width(head_size: int) -> int:
 
 
 @functools.cache
-def sequence_tiles(kernel: SequenceKernel, itemsize: int, head_size: int, gpu: Gpu) -> Tiles:
+def sequence_tiles(
+    kernel: SequenceKernel, itemsize: int, head_size: int, gpu: Gpu, triton: tuple[int, ...] = ()
+) -> Tiles:
     if itemsize == 4:
         tiles = _FLOAT32[width(head_size)]
+    elif gpu.capability == 90 and triton >= (3, 9) and kernel == "forward" and head_size <= 128:
+        tiles = _FENCED_FORWARD[width(head_size)]
     else:
         tiles = (_HOPPER if gpu.capability == 90 else _CAUTIOUS)[kernel][width(head_size)]
     return tiles if gpu.shared_memory >= 96 * 1024 else tiles._replace(stages=1)

@@ -81,14 +81,22 @@ def sums(chosen: tl.tensor, tile: tl.tensor, PRECISION: tl.constexpr) -> tl.tens
 
 
 @triton.jit
-def centred(
-    gates: tl.tensor, CHUNK: tl.constexpr, PRECISION: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Returns the gates' running sum in base 2, less half of its total; that half; and whether
-    they are mild: whether decays can be quotients of the sum's exponentials, in range and precise.
+def half_of_total(gates: tl.tensor) -> tl.tensor:
+    """In base 2."""
+    return tl.sum(gates.to(tl.float32), 0)[None, :] * (0.5 * LOG2_E)
+
+
+@triton.jit
+def centred(gates: tl.tensor, half: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    """The gates' running sum in base 2, less half of its total."""
+    token = tl.arange(0, gates.shape[0])
+    return sums(token[None, :] <= token[:, None], gates, PRECISION) * LOG2_E - half
+
+
+@triton.jit
+def are_mild(gates: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    """Whether a channel's decays, as quotients of `centred`'s exponentials, stay in range and
+    precise. No sum in it is further from 0 than half of all the gates' sizes.
     """
-    token = tl.arange(0, CHUNK)
-    half = tl.sum(gates.to(tl.float32), 0)[None, :] * (0.5 * LOG2_E)
-    logs = sums(token[None, :] <= token[:, None], gates, PRECISION) * LOG2_E - half
     LIMIT: tl.constexpr = 60.0 if PRECISION is None or PRECISION == "tf32" else 6.0
-    return logs, half, tl.max(tl.abs(logs)) < LIMIT
+    return half_of_total(tl.abs(gates.to(tl.float32))) < LIMIT

@@ -5,45 +5,16 @@ joined. The key decays to its block's end and the query from its block's start. 
 ever multiplied, never divided, so none can overflow.
 """
 
-from typing import Any, NamedTuple
-
 import triton
 import triton.language as tl
 
-from moda_backends.gla.kernels.gates import RESET, operand, product
+from moda_backends.gla.kernels.gates import RESET, operand, product, sums
 from moda_backends.triton_common.softmax import LOG2_E
-
-
-class _Blocks(NamedTuple):
-    """Each token's decays within its block, for a tile of channels."""
-
-    into: Any  # from the block's start through the token
-    out_of: Any  # from after the token to the block's end
-    across: Any
 
 
 @triton.constexpr_function
 def _levels(tokens: int) -> int:
     return tokens.bit_length() - 1
-
-
-@triton.jit
-def _single_tokens(logs: tl.tensor) -> _Blocks:
-    decay = tl.exp2(logs.to(tl.float32) * LOG2_E)
-    return _Blocks(decay, tl.full(logs.shape, 1.0, tl.float32), decay)
-
-
-@triton.jit
-def _rows(tile: tl.tensor, row: tl.tensor) -> tl.tensor:
-    return tl.gather(tile, tl.broadcast_to(row, tile.shape), 0)
-
-
-@triton.jit
-def _joined(blocks: _Blocks, row: tl.tensor, size: tl.tensor) -> _Blocks:
-    other, is_late = _rows(blocks.across, row ^ size), (row & size) != 0
-    into = tl.where(is_late, blocks.into * other, blocks.into)
-    out_of = tl.where(is_late, blocks.out_of, blocks.out_of * other)
-    return _Blocks(into, out_of, blocks.across * other)
 
 
 @triton.jit
@@ -58,13 +29,43 @@ def forward(
     decayed to its end.
     """
     row, column = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
-    pairs, blocks = product(queries, tl.trans(keys), None, PRECISION), _single_tokens(logs)
+    pairs = product(queries, tl.trans(keys), None, PRECISION)
+    # Each token's decays: from its block's start through it, from there to the end, and across.
+    into = tl.exp2(logs.to(tl.float32) * LOG2_E)
+    out_of, across = tl.full(logs.shape, 1.0, tl.float32), into
     for level in tl.range(_levels(CHUNK), num_stages=1, disable_licm=True, loop_unroll_factor=1):
         size = 1 << level
-        more = product(queries * blocks.into, tl.trans(keys * blocks.out_of), None, PRECISION)
+        more = product(queries * into, tl.trans(keys * out_of), None, PRECISION)
         pairs = tl.where((row ^ column) >= size, more, pairs)
-        blocks = _joined(blocks, row, size)
-    return pairs, queries * blocks.into, keys * blocks.out_of
+        other = tl.gather(across, tl.broadcast_to(row ^ size, logs.shape), 0)
+        is_late = (row & size) != 0
+        into = tl.where(is_late, into * other, into)
+        out_of, across = tl.where(is_late, out_of, out_of * other), across * other
+    return pairs, queries * into, keys * out_of
+
+
+@triton.jit
+def _mask_cells(masks: tl.tensor, index: tl.tensor, CHUNK: tl.constexpr) -> tl.tensor:
+    token = tl.arange(0, CHUNK)
+    return masks + index * CHUNK * CHUNK + (token[:, None] * CHUNK + token[None, :])
+
+
+@triton.jit
+def write_masks(masks: tl.tensor, CHUNK: tl.constexpr) -> None:
+    """The backward has no registers for running decays, and loads two masks for each level instead:
+    the gates that each token decays by, and the tokens that it is paired with.
+    """
+    row, column = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
+    for level in tl.range(_levels(CHUNK), loop_unroll_factor=1):
+        apart, is_late = (row ^ column) >> level, (row >> level) % 2 == 1
+        decays_by = (apart == 0) & ((column <= row) == is_late)
+        tl.store(_mask_cells(masks, 2 * level, CHUNK), decays_by.to(masks.dtype.element_ty))
+        tl.store(_mask_cells(masks, 2 * level + 1, CHUNK), (apart == 1).to(masks.dtype.element_ty))
+
+
+@triton.jit
+def _decays(by: tl.tensor, logs: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    return tl.exp2(sums(by, logs, PRECISION) * LOG2_E)
 
 
 @triton.jit
@@ -75,30 +76,29 @@ def backward(
     dpairs: tl.tensor,
     dreading: tl.tensor,
     dwriting: tl.tensor,
+    masks: tl.tensor,
     PRECISION: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """dq, dk and dg, from the gradients of `forward`'s results. `dpairs` is lower triangular."""
+    """dq, dk and dg, from the gradients of `forward`'s results. `dpairs` is symmetric."""
     row, column = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
     own = tl.sum(tl.where(row == column, dpairs.to(tl.float32), 0.0), 1)[:, None]
-    dqueries, dkeys = own * keys, own * queries
-    # A token is a query or a key at each level, so one product serves both.
-    both_ways, blocks = dpairs + tl.trans(dpairs), _single_tokens(logs)
+    dreading *= _decays(column <= row, logs, PRECISION)
+    dwriting *= _decays(column > row, logs, PRECISION)
+    dlogs = sums(column < row, keys * dwriting, PRECISION)
     # A pair adds its share at its query and takes it off at its key. Summed from the chunk's end,
     # that leaves it on the gates between them.
-    shares = tl.zeros(logs.shape, tl.float32)
-    for level in tl.range(_levels(CHUNK), num_stages=1, disable_licm=True, loop_unroll_factor=1):
-        size = 1 << level
-        is_late, in_other_block = (row & size) != 0, ((row ^ column) >> level) == 1
-        decay = tl.where(is_late, blocks.into, blocks.out_of)
+    shares = queries * dreading
+    dqueries, dkeys = dreading + own * keys, dwriting + own * queries
+    for level in tl.range(_levels(CHUNK), num_stages=2, disable_licm=True, loop_unroll_factor=1):
+        is_late = (row >> level) % 2 == 1
+        decay = _decays(tl.load(_mask_cells(masks, 2 * level, CHUNK)), logs, PRECISION)
         # Rounded once, so that a pair's two shares cancel.
         decayed = operand(tl.where(is_late, queries, keys) * decay, PRECISION)
-        more = product(tl.where(in_other_block, both_ways, 0.0), decayed, None, PRECISION)
+        paired = tl.load(_mask_cells(masks, 2 * level + 1, CHUNK))
+        more = product(dpairs * paired, decayed, None, PRECISION)
         shares += decayed * more * tl.where(is_late, 1.0, -1.0)
         dqueries = tl.where(is_late, dqueries + more * decay, dqueries)
         dkeys = tl.where(is_late, dkeys, dkeys + more * decay)
-        blocks = _joined(blocks, row, size)
-    dreading, dwriting = dreading * blocks.into, dwriting * blocks.out_of
-    of_key_before = tl.where(row > 0, _rows(keys * dwriting, tl.maximum(row - 1, 0)), 0.0)
-    dlogs = tl.cumsum(queries * dreading + shares, 0, reverse=True) + tl.cumsum(of_key_before, 0)
-    return dqueries + dreading, dkeys + dwriting, tl.where(logs <= RESET, 0.0, dlogs)
+    dlogs += sums(column >= row, shares, PRECISION)
+    return dqueries, dkeys, tl.where(logs <= RESET, 0.0, dlogs)

@@ -3,14 +3,11 @@
 Rows past a sequence's end load as zeros, which add nothing to any result.
 """
 
-from typing import Any, NamedTuple
-
 import triton
 import triton.language as tl
 
-from moda_backends.hstu.kernels import mask, schedule
-from moda_backends.triton_common.bounds import clamped, packed_rows
-from moda_backends.triton_common.softmax import LOG2_E
+from moda_backends.hstu.kernels import mask, program
+from moda_backends.hstu.kernels.program import HIDDEN
 from moda_backends.triton_common.views import (
     View,
     load_tile,
@@ -20,96 +17,8 @@ from moda_backends.triton_common.views import (
     store_tile,
 )
 
-_SIZES = ["delta", "sequences", "total", "heads", "context", "window", "full_rows", "causal"]
-HIDDEN = tl.constexpr(-1000.0)  # a logit at which SiLU and its derivative round to 0
 
-
-class _Tile(NamedTuple):
-    """Tokens count from their sequence's first key. Token i is row `q_zero + i` or `k_zero + i`."""
-
-    head: Any
-    first: Any
-    owned_end: Any
-    first_query: Any
-    q_zero: Any
-    k_zero: Any
-    length: Any
-    targets: Any
-
-
-@triton.jit
-def _tile(
-    plan: tl.tensor,
-    offsets: tl.tensor,
-    num_targets: tl.tensor,
-    delta: tl.tensor,
-    sequences: tl.tensor,
-    total: tl.tensor,
-    heads: tl.tensor,
-    TOKENS: tl.constexpr,
-    OF_KEYS: tl.constexpr,
-) -> _Tile:
-    """Under a causal mask the first keys and the last queries take longest, so they go first.
-
-    With no plan, each sequence has one tile of queries.
-    """
-    if plan is None:
-        sequence, turn = tl.program_id(0) // heads, 0
-        k_begin = tl.where(sequence > 0, clamped(offsets + sequence, total), 0)
-        k_end = tl.maximum(k_begin, clamped(offsets + sequence + 1, total))
-    else:
-        sequence, turn = schedule.look_up(plan, sequences, tl.program_id(0) // heads)
-        k_begin, k_end = packed_rows(plan, sequence, sequences)
-    q_begin, q_end = k_begin, k_end
-    if delta is not None:
-        q_begin, q_end = sequence * delta, tl.minimum(sequence + 1, sequences) * delta
-    length = k_end - k_begin
-    targets = tl.zeros_like(length)
-    if num_targets is not None:
-        if sequence < sequences:
-            targets = clamped(num_targets + sequence, length)
-    q_zero = q_end - length
-    # Rows after the last offset belong to tiles that see nothing, and write zeros.
-    owned_end = tl.where(sequence < sequences, length, total - k_begin)
-    if delta is not None and not OF_KEYS:
-        owned_end = length
-    if OF_KEYS:
-        first = turn * TOKENS
-    else:
-        last_turn = tl.cdiv(owned_end + q_zero - q_begin, TOKENS) - 1
-        first = q_begin - q_zero + tl.where(turn > last_turn, turn, last_turn - turn) * TOKENS
-    head, first_query = tl.program_id(0) % heads, tl.maximum(q_begin - q_zero, 0)
-    return _Tile(head, first, owned_end, first_query, q_zero, k_begin, length, targets)
-
-
-@triton.jit
-def _silu(half: tl.tensor, BY_TANH: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """From x / 2, returns silu(x) and twice its derivative."""
-    if BY_TANH:
-        tanh = tl.inline_asm_elementwise(
-            "tanh.approx.f32 $0, $1;", "=f,f", [half], tl.float32, is_pure=True, pack=1
-        )
-        value = half * tanh + half
-        return value, tanh + ((value + 1.0) - value * tanh)
-    else:
-        odds = tl.exp2(tl.abs(half) * (-2.0 * LOG2_E))
-        root = tl.rsqrt(0.5 + 0.5 * odds)  # Triton has no bare reciprocal instruction.
-        larger = root * root  # twice the sigmoid of |x|
-        smaller = larger * odds
-        doubled = tl.where(half < 0.0, smaller, larger)
-        return half * doubled, doubled + half * larger * smaller
-
-
-@triton.jit
-def _factors(factor: tl.tensor, like: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The parts of `factor` to apply before and after a sum. float16 has little range to spare."""
-    if like.dtype == tl.float16:
-        return tl.sqrt(factor), tl.sqrt(factor)
-    else:
-        return 1.0, factor
-
-
-@triton.jit(do_not_specialize=_SIZES)
+@triton.jit(do_not_specialize=program.SIZES)
 def by_queries(
     result: View,
     q: View,
@@ -137,7 +46,7 @@ def by_queries(
     BY_TANH: tl.constexpr,
 ) -> None:
     """Writes the output or, given `dout`, dq."""
-    tile = _tile(plan, offsets, num_targets, delta, sequences, total, heads, ROWS, False)
+    tile = program.tile(plan, offsets, num_targets, delta, sequences, total, heads, ROWS, False)
     if tile.first >= tile.owned_end:
         return
     rule = mask.rule_for(tile.length, tile.targets, context, window, full_rows, causal)
@@ -152,7 +61,7 @@ def by_queries(
     v_rows = row_pointers(v, 0, tile.k_zero + key_steps, tile.head)
     walk = mask.walk_over_keys(rule, query, live, KEYS)
     clear_low, clear_high = mask.keys_seen_by_all(rule, tile.first, tile.first + ROWS - 1)
-    before, after = _factors(factor, queries)
+    before, after = program.factors(factor, queries)
     WIDTH: tl.constexpr = V_DIM if dout is None else DIM
     acc = tl.zeros([ROWS, padded(WIDTH)], tl.float32)
     for step in range(walk.steps):
@@ -165,17 +74,17 @@ def by_queries(
             seen = mask.visible(rule, query[:, None], key, key_steps[None, :])
             half = tl.where(seen, half, HIDDEN)
         if dout is None:
-            weights, summed = _silu(half, BY_TANH)[0], values
+            weights, summed = program.silu(half, BY_TANH)[0], values
         else:
             dweights = tl.dot(dresults, tl.trans(values), input_precision=PRECISION)
-            weights, summed = dweights * _silu(half, BY_TANH)[1], keys
+            weights, summed = dweights * program.silu(half, BY_TANH)[1], keys
         acc = tl.dot((weights * before).to(keys.dtype), summed, acc, input_precision=PRECISION)
 
     acc *= after if dout is None else 0.5 * scale * after
     store_tile(result, row_pointers(result, 0, row, tile.head), query < tile.owned_end, acc, WIDTH)
 
 
-@triton.jit(do_not_specialize=_SIZES)
+@triton.jit(do_not_specialize=program.SIZES)
 def by_keys(
     dk: View,
     dv: View,
@@ -203,7 +112,7 @@ def by_keys(
     KEYS: tl.constexpr,
     BY_TANH: tl.constexpr,
 ) -> None:
-    tile = _tile(plan, offsets, num_targets, delta, sequences, total, heads, KEYS, True)
+    tile = program.tile(plan, offsets, num_targets, delta, sequences, total, heads, KEYS, True)
     if tile.first >= tile.owned_end:
         return
     rule = mask.rule_for(tile.length, tile.targets, context, window, full_rows, causal)
@@ -217,7 +126,7 @@ def by_keys(
     dout_rows = row_pointers(dout, 0, tile.q_zero + steps, tile.head)
     last_key = tl.minimum(tile.first + KEYS, tile.length) - 1
     walk = mask.walk_over_queries(rule, tile.first, last_key, tile.first_query, ROWS)
-    before, after = _factors(factor, keys)
+    before, after = program.factors(factor, keys)
     dkeys = tl.zeros([KEYS, padded(DIM)], tl.float32)
     dvalues = tl.zeros([KEYS, padded(V_DIM)], tl.float32)
     for step in range(walk.steps):
@@ -231,7 +140,7 @@ def by_keys(
             seen = mask.visible(rule, query + steps[None, :], 0, key[:, None])
             half = tl.where(seen, half, HIDDEN)
         dweights = tl.dot(values, tl.trans(dresults), input_precision=PRECISION)
-        weights, slopes = _silu(half, BY_TANH)
+        weights, slopes = program.silu(half, BY_TANH)
         weights, dlogits = weights * before, dweights * slopes * before
         dvalues = tl.dot(weights.to(keys.dtype), dresults, dvalues, input_precision=PRECISION)
         dkeys = tl.dot(dlogits.to(keys.dtype), queries, dkeys, input_precision=PRECISION)

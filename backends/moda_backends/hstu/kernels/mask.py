@@ -148,6 +148,6 @@ def walk_over_queries(
         context_stop, last_start = rule.context, unlimited
         last_stop = tl.where(rule.unlimited_from <= rule.end, rule.length, 0)
     else:  # Of the targets, only its own query sees a target.
-        context_stop, band_stop = tl.zeros_like(rule.context), rule.end
+        context_stop, band_stop = 0 * rule.context, rule.end
         last_start, last_stop = first_key, last_key + 1
     return _walk(origin, (0, band_start, last_start), (context_stop, band_stop, last_stop), ROWS)

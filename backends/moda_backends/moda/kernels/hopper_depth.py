@@ -15,9 +15,10 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from moda_backends.moda.kernels import eight_bit, overlap, ring
 from moda_backends.moda.kernels.depth import Grads, Inputs, Results
-from moda_backends.moda.kernels.ring import Config, Described, Jobs, Place, Shared
+from moda_backends.moda.kernels.ring import Config, Jobs, Place
 from moda_backends.moda.tiles import HOPPER_QUERIES
-from moda_backends.triton_common import softmax
+from moda_backends.triton_common import bulk, softmax
+from moda_backends.triton_common.bulk import Described, Shared
 from moda_backends.triton_common.softmax import LN_2, LOG2_E
 from moda_backends.triton_common.views import (
     SlotView,
@@ -276,7 +277,7 @@ def backward(
     feed, job = ring.begin(keys, vals, jobs, c)
     turn = 0
     if dkeys is not None:
-        outgoing = ring.buffers(dkeys, 2)
+        outgoing = bulk.buffers(dkeys, 2)
     loaded, scales = _load_upstream(grads, inputs.q, job, jobs, c), _load_scales(inputs, job, c)
     while job.exists:
         q, out, dout, lse, dlse = loaded
@@ -316,12 +317,12 @@ def backward(
                 _record(grads.coefficients, first, dlogits, weights, job, slots - start, c)
             if dkeys is not None:
                 tma.store_wait(0)  # until the last step's copies have read their buffers
-                ring.flat(outgoing.index(0)).store(_over_queries(dlogits * scale, factors, 0, c))
-                ring.flat(outgoing.index(1)).store(_over_queries(weights, factors, 1, c))
+                bulk.flat(outgoing.index(0)).store(_over_queries(dlogits * scale, factors, 0, c))
+                bulk.flat(outgoing.index(1)).store(_over_queries(weights, factors, 1, c))
                 fence_async_shared()
                 corner = [job.batch, job.token, job.kv_head, start, 0]
-                ring.copy_out(dkeys, corner, outgoing.index(0))
-                ring.copy_out(dvalues, corner, outgoing.index(1))
+                bulk.copy_out(dkeys, corner, outgoing.index(0))
+                bulk.copy_out(dvalues, corner, outgoing.index(1))
 
         _store_columns(grads.dq, job, acc * (scale * eight_bit.unit(dtype, c.EIGHT_BIT)), c)
         if inputs.bias is not None:

@@ -5,19 +5,14 @@ into the next job's first tiles, so it never drains. A copy fills whatever lies 
 slots or the head size with zeros, without reading it.
 """
 
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
 
 from moda_backends.moda.kernels import overlap
-
-Described: TypeAlias = tma.tensor_descriptor
-Shared: TypeAlias = gl.shared_memory_descriptor
-# Later releases of Triton renamed them.
-_copy_in = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
-copy_out = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
+from moda_backends.triton_common.bulk import Described, Shared, buffers, copy_in, flat
 
 
 class Config(NamedTuple):
@@ -85,18 +80,6 @@ def at(step: gl.tensor, job: Place, upcoming: Place, jobs: Jobs, c: Config) -> P
 
 
 @gluon.jit
-def buffers(like: Described, COUNT: gl.constexpr) -> Shared:
-    shape: gl.constexpr = [COUNT] + like.block_type.shape  # noqa: RUF005 (Gluon cannot unpack)
-    return gl.allocate_shared_memory(like.dtype, shape, like.layout)
-
-
-@gluon.jit
-def flat(tile: Shared) -> Shared:
-    """As [PACK x SLOTS, width]."""
-    return tile.reshape([tile.shape[2] * tile.shape[3], tile.shape[4]])
-
-
-@gluon.jit
 def fetch(ring: Ring, turn: gl.tensor, place: Place, jobs: Jobs, c: Config) -> None:
     """Into the buffer of this `turn`, whose last tile must be in registers by now."""
     stage = turn % c.STAGES
@@ -105,10 +88,10 @@ def fetch(ring: Ring, turn: gl.tensor, place: Place, jobs: Jobs, c: Config) -> N
     fence_async_shared()
     mbarrier.expect(barrier, ring.keys.block_type.nbytes * (1 if c.EIGHT_BIT else 2), place.exists)
     tile = ring.key_tiles.index(stage)
-    _copy_in(ring.keys, corner, barrier, tile, place.exists)
+    copy_in(ring.keys, corner, barrier, tile, place.exists)
     if not c.EIGHT_BIT:
         tile = ring.value_tiles.index(stage)
-        _copy_in(ring.vals, corner, barrier, tile, place.exists)
+        copy_in(ring.vals, corner, barrier, tile, place.exists)
 
 
 @gluon.jit

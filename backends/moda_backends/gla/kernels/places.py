@@ -1,0 +1,67 @@
+"""Where a program works: its chunk, and a tile of channels that are neighbours or are LISTED."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from moda_backends.triton_common.bounds import Limits, locate
+from moda_backends.triton_common.views import View, load_block, offset, row_pointers, store_block
+
+
+class Rows(NamedTuple):
+    """Of one head. Only the `live` are read, and the `owned` written."""
+
+    batch: Any
+    index: Any
+    head: Any
+    live: Any
+    owned: Any
+
+
+@triton.jit
+def chunk_of_program(
+    limits: Limits, sequences: tl.tensor, tokens: tl.tensor, heads: tl.tensor, CHUNK: tl.constexpr
+) -> tuple[Rows, Rows, tl.tensor]:
+    """Its tokens; its one row in a tensor that has one for each chunk; and whether it is empty."""
+    number, head = tl.program_id(0) // heads, tl.program_id(0) % heads
+    span, first, own_end = locate(number, limits, sequences, tokens, tokens, 0, 0, CHUNK, False)
+    token, only = first + tl.arange(0, CHUNK), tl.arange(0, 1)
+    chunk = Rows(span.batch, token, head, token < span.q_end, token < own_end)
+    return chunk, Rows(number, only, head, only == 0, only == 0), first >= own_end
+
+
+@triton.jit
+def _listed_cells(view: View, rows: Rows, channels: tl.tensor) -> tl.tensor:
+    """Transposed: where Triton sees no order, it gives neighbouring threads the first axis."""
+    # This zero keeps the rows' pointers inside a loop over channels. Outside, they would spill.
+    index = rows.index + (tl.min(channels) >> 30)
+    return offset(channels, view.dim)[:, None] + row_pointers(view, rows.batch, index, rows.head)
+
+
+@triton.jit
+def load(
+    view: View, rows: Rows, channels: tl.tensor, DIM: tl.constexpr, WIDTH: tl.constexpr,
+    LISTED: tl.constexpr = False,
+) -> tl.tensor:  # fmt: skip
+    """`channels` is the list, or else the first."""
+    if LISTED:
+        cells = _listed_cells(view, rows, channels)
+        return tl.trans(tl.load(cells, (channels < DIM)[:, None] & rows.live[None, :], 0.0))
+    else:
+        starts = row_pointers(view, rows.batch, rows.index, rows.head)
+        return load_block(view, starts, rows.live, channels, DIM, WIDTH)
+
+
+@triton.jit
+def store(
+    view: View, rows: Rows, channels: tl.tensor, tile: tl.tensor, DIM: tl.constexpr,
+    LISTED: tl.constexpr = False,
+) -> None:  # fmt: skip
+    if LISTED:
+        cells = _listed_cells(view, rows, channels)
+        mask = (channels < DIM)[:, None] & rows.owned[None, :]
+        tl.store(cells, tl.trans(tile.to(view.base.dtype.element_ty)), mask)
+    else:
+        starts = row_pointers(view, rows.batch, rows.index, rows.head)
+        store_block(view, starts, rows.owned, channels, tile, DIM)
