@@ -110,6 +110,18 @@ def test_matches_reference_at_training_size(backend, causal, dim):
     check(backend, Case(tq=1500, heads=8, dim=dim, slots=40, causal=causal))
 
 
+@needs_gpu
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(
+    ("dim", "v_dim", "slots_layout"),
+    [(64, 24, "contiguous"), (72, 64, "contiguous"), (24, 24, "misaligned"), (72, 72, "reversed")],
+)
+def test_tensors_that_differ_in_alignment(backend, dim, v_dim, slots_layout):
+    args = Case(dim=dim, v_dim=v_dim).arguments()
+    other = Case(dim=dim, v_dim=v_dim, layout=slots_layout).arguments()
+    check(backend, args | {name: other[name] for name in ("depth_k", "depth_v")})
+
+
 @pytest.mark.kernels
 def test_backends_agree_with_each_other():
     args = Case(batch=1, tq=40, slots=20).arguments()

@@ -1,8 +1,8 @@
 """Compiles what the launchers would launch, for a GPU that is not here.
 
-Run as `python -m tests.triton_common.offline TARGET {binary,layout,key} JOB...`. Each kernel gets a
-JSON line. `layout` stops once shared memory is laid out, which takes a fifth of the time, and `key`
-as soon as Triton knows which build it needs.
+Run as `python -m tests.triton_common.offline TARGET {binary,layout,source,key} JOB...`. Each kernel
+gets a JSON line. `layout` stops once shared memory is laid out, which takes a fifth of the time,
+`source` once its Python is read, and `key` as soon as Triton knows which build it needs.
 """
 
 import contextlib
@@ -30,6 +30,7 @@ from moda_backends.stream.buffer import Memory, write
 from moda_backends.stream.call import UNCHANGED, Pair, Slot, Transform
 from moda_backends.stream.gradient import Gradient
 from tests.triton_common.descriptors import bad_descriptors
+from tests.triton_common.helper_names import refusing_clashes
 
 GPUS = {
     "sm80": Gpu(80, 166_912, 108),
@@ -51,6 +52,13 @@ def stopping_at_the_key():
     with triton.knobs.runtime.scope():
         triton.knobs.runtime.jit_cache_hook = stop
         yield
+
+
+def stopping_at_the_source():
+    def stop(*_):
+        raise Stopped(object(), None)
+
+    return mock.patch.object(nvidia.CUDABackend, "make_ttir", stop)
 
 
 @contextlib.contextmanager
@@ -95,6 +103,7 @@ def compiling_for(gpu):
         mock.patch.object(overlap, "describe", lambda device: gpu),
         mock.patch.object(hstu, "describe", lambda device: gpu),
         mock.patch.object(gla, "describe", lambda device: gpu),
+        refusing_clashes(),
     ):
         yield kernels
 
@@ -272,6 +281,27 @@ def every_option():
     train_hstu(hstu_call(72, torch.float16, delta=20, targets=True))
 
 
+def mixed_alignment():
+    """Only some of a kernel's tensors carry the mark of `View.aligned`."""
+    call, narrow = make_call(32, torch.bfloat16), make_call(24, torch.bfloat16)
+    gapped = make_call(25, torch.bfloat16).depth_k[..., :24]
+    for each in (
+        call._replace(v=narrow.v, depth_v=narrow.depth_v),
+        narrow._replace(v=call.v, depth_v=call.depth_v),
+        narrow._replace(depth_k=gapped, depth_v=gapped),
+    ):
+        train(each)
+        train_fused(each)
+    gapped = make_call(25, torch.bfloat16)
+    through_a_stream(narrow._replace(k=gapped.k[..., :24]))
+    through_a_stream(narrow._replace(q=gapped.q[..., :24]), in_eight_bits=True)
+    norm_and_rotate(gapped.q[..., :24])
+    hstu_values, gla_values = hstu_call(24, torch.bfloat16).v, gla_call(24, torch.bfloat16, 4).v
+    train_hstu(hstu_call(32, torch.bfloat16)._replace(v=hstu_values))
+    call = gla_call(32, torch.bfloat16, 4)._replace(v=gla_values)
+    gla.backward(call, *gla.forward(call))
+
+
 def usual_sizes():
     for dim in (64, 128):
         train(make_call(dim, torch.bfloat16))
@@ -301,7 +331,8 @@ def disassembled(cubin):
 
 if __name__ == "__main__":
     target, extent, *jobs = sys.argv[1:]
-    stops = {"layout": stopping_at_the_layout, "key": stopping_at_the_key}
+    stops = {"layout": stopping_at_the_layout, "source": stopping_at_the_source}
+    stops["key"] = stopping_at_the_key
     with compiling_for(GPUS[target]) as compiled, stops.get(extent, contextlib.nullcontext)():
         for job in jobs:
             globals()[job]()

@@ -60,6 +60,10 @@ def test_every_option_compiles(target):
     assert (for_hopper <= {x["name"] for x in kernels}) == (target == "sm90")
 
 
+def test_no_helper_is_shared_by_views_of_two_kinds():
+    compile_for("sm90", "source", "mixed_alignment")  # It raises as `helper_names.py` describes.
+
+
 @pytest.mark.parametrize(
     ("high_word", "bad"),
     [
