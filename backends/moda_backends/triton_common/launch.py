@@ -12,12 +12,12 @@ from moda_backends.triton_common.tiles import Tiles
 from moda_backends.triton_common.views import SlotView, View
 
 
-def _aligned(tensor: Tensor) -> tuple[bool, ...]:
+def _aligned(tensor: Tensor) -> tuple[float, ...]:
     if tensor.shape[-1] % 16 == 0 or tensor.stride(-1) != 1:
         return ()
     step = math.gcd(16, tensor.shape[-1] * tensor.itemsize)
     found = math.gcd(tensor.data_ptr(), math.gcd(*tensor.stride()[:-1]) * tensor.itemsize)
-    return () if found % step else (True,)
+    return () if found % step else (1.0,)
 
 
 def view(tensor: Tensor) -> View:

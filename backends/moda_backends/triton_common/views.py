@@ -10,10 +10,10 @@ class View(NamedTuple):
     """A [B, T, H, D] tensor and its strides.
 
     Triton notices only strides that are multiples of 16, and otherwise moves one element at a time.
-    So for other head sizes, `aligned` is (True,) if rows are as well aligned as a dense tensor's.
+    So for other head sizes, `aligned` is (1.0,) if rows are as well aligned as a dense tensor's.
     A tuple's length is the one constant that Triton 3.6 keeps at any depth of nesting. Its member
-    is a bool because that release tells tuples apart only by their members' types: with one more
-    int, it would take a View for a SlotView and mix up their strides.
+    is a float because that release tells tuples apart only by their members' types: with one more
+    int, it would take a View for a SlotView and mix up their strides. A bool fails its interpreter.
     """
 
     base: Any
@@ -21,7 +21,7 @@ class View(NamedTuple):
     token: int
     head: int
     dim: int
-    aligned: tuple[bool, ...] = ()
+    aligned: tuple[float, ...] = ()
 
 
 class SlotView(NamedTuple):
@@ -33,7 +33,7 @@ class SlotView(NamedTuple):
     slot: int
     head: int
     dim: int
-    aligned: tuple[bool, ...] = ()
+    aligned: tuple[float, ...] = ()
 
 
 @triton.jit
