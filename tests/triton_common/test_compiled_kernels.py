@@ -82,5 +82,7 @@ def test_a_descriptor_that_was_never_set_is_found(high_word, bad):
 def test_changing_sizes_compile_a_bounded_number_of_kernels():
     kernels = compile_for("sm90", "key", "changing_sizes")
     counts = collections.Counter(x["name"] for x in kernels)
+    # At any size, GLA has a build for each of its three kinds of channel.
+    assert [counts.pop(f"gla.chunks.{name}") for name in ("prepare", "backward")] == [3, 3]
     # The second is for a result that is split into parts, or a gradient that waits in a ledger.
     assert max(counts.values()) <= 2
