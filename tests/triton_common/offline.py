@@ -213,8 +213,7 @@ def gla_call(dim, dtype, gate_axes, tokens=512, batch=1, states=False, offsets=N
     return call
 
 
-def train_gla(*args, **options):
-    call = gla_call(*args, **options)
+def train_gla(call):
     gla.backward(call, *gla.forward(call))
 
 
@@ -229,7 +228,7 @@ def half_tiles(dtype=torch.bfloat16):
         grads = DepthGrads(wide.depth_k, wide.depth_v, None)
         depth.backward(wide, Upstream(out, lse, out, None), grads, out)
     for gate_axes in (3, 4):
-        train_gla(512, dtype, gate_axes, states=True)
+        train_gla(gla_call(512, dtype, gate_axes, states=True))
     through_a_stream(make_call(256, dtype))
     through_a_stream(make_call(256, dtype, group=8), in_eight_bits=True)
     norm_and_rotate(wide.q)
@@ -273,8 +272,8 @@ def every_option():
     sinks.add(out, lse, bias, index)
     sinks.gradient_rows(Upstream(out, lse, out, lse), bias)
     train_overlapped(make_call(20, torch.float16, batch=1, group=3, **packed))  # not in Gluon
-    train_gla(24, torch.float16, 4, states=True, offsets=index)
-    train_gla(24, torch.bfloat16, 0, tokens=1, states=True)
+    train_gla(gla_call(24, torch.float16, 4, states=True, offsets=index))
+    train_gla(gla_call(24, torch.bfloat16, 0, tokens=1, states=True))
     steps = gla_call(512, torch.bfloat16, 4, tokens=2, states=True, offsets=index)
     gla.forward(steps)
     train_hstu(hstu_call(24, torch.bfloat16, targets=True))
@@ -284,22 +283,21 @@ def every_option():
 def mixed_alignment():
     """Only some of a kernel's tensors carry the mark of `View.aligned`."""
     call, narrow = make_call(32, torch.bfloat16), make_call(24, torch.bfloat16)
-    gapped = make_call(25, torch.bfloat16).depth_k[..., :24]
+    wider = make_call(25, torch.bfloat16)
+    q, k, slots = (x[..., :24] for x in (wider.q, wider.k, wider.depth_k))
     for each in (
         call._replace(v=narrow.v, depth_v=narrow.depth_v),
         narrow._replace(v=call.v, depth_v=call.depth_v),
-        narrow._replace(depth_k=gapped, depth_v=gapped),
+        narrow._replace(depth_k=slots, depth_v=slots),
     ):
         train(each)
         train_fused(each)
-    gapped = make_call(25, torch.bfloat16)
-    through_a_stream(narrow._replace(k=gapped.k[..., :24]))
-    through_a_stream(narrow._replace(q=gapped.q[..., :24]), in_eight_bits=True)
-    norm_and_rotate(gapped.q[..., :24])
+    through_a_stream(narrow._replace(k=k))
+    through_a_stream(narrow._replace(q=q), in_eight_bits=True)
+    norm_and_rotate(q)
     hstu_values, gla_values = hstu_call(24, torch.bfloat16).v, gla_call(24, torch.bfloat16, 4).v
     train_hstu(hstu_call(32, torch.bfloat16)._replace(v=hstu_values))
-    call = gla_call(32, torch.bfloat16, 4)._replace(v=gla_values)
-    gla.backward(call, *gla.forward(call))
+    train_gla(gla_call(32, torch.bfloat16, 4)._replace(v=gla_values))
 
 
 def usual_sizes():
@@ -307,7 +305,7 @@ def usual_sizes():
         train(make_call(dim, torch.bfloat16))
         train_hstu(hstu_call(dim, torch.bfloat16))
     for gate_axes in (3, 4):
-        train_gla(128, torch.bfloat16, gate_axes)
+        train_gla(gla_call(128, torch.bfloat16, gate_axes))
 
 
 def changing_sizes():
@@ -318,7 +316,7 @@ def changing_sizes():
         through_a_stream(call)
         norm_and_rotate(call.q)
         train_hstu(hstu_call(16, torch.bfloat16, tokens, options=(step % 2 == 0, *[step] * 3)))
-        train_gla(16, torch.bfloat16, 4, tokens, options["batch"])
+        train_gla(gla_call(16, torch.bfloat16, 4, tokens, options["batch"]))
 
 
 def disassembled(cubin):
