@@ -20,7 +20,10 @@ TOLERANCE = {torch.bfloat16: 1e-2, torch.float32: 1e-4}
 def _train(attend: Callable[..., Tensor], inputs: list[Tensor], dout: Tensor) -> list[Tensor]:
     inputs = [x.detach().to(dout.dtype).requires_grad_() for x in inputs]
     out = attend(*inputs)
-    return [out.detach(), *torch.autograd.grad(out, inputs, dout)]
+    # Autograd's own thread starts with no CUDA context, which makes cuBLAS warn. And if it is still
+    # freeing the last backward when Python exits, the process aborts.
+    with torch.autograd.set_multithreading_enabled(False):
+        return [out.detach(), *torch.autograd.grad(out, inputs, dout)]
 
 
 def _milliseconds(step: Callable[[], object], on_gpu: bool) -> float:
@@ -51,20 +54,11 @@ def _mismatches(sample: Sample) -> int:
     return mismatches
 
 
-def _bind_autograd_thread(device: str) -> None:
-    """Autograd's thread has no CUDA context until it launches a kernel, as this backward does.
-
-    The samples' backwards begin with cuBLAS instead, which warns when it finds none.
-    """
-    torch.ones(1, device=device, requires_grad=True).exp().backward()
-
-
 def main() -> int:
     on_gpu = torch.cuda.is_available()
     device, dtype = ("cuda", torch.bfloat16) if on_gpu else ("cpu", torch.float32)
     name = torch.cuda.get_device_name() if on_gpu else "CPU"
     print(f"moda_dispatch {__version__}, PyTorch {torch.__version__}, on {name}, in {dtype}")
-    _bind_autograd_thread(device)
     status = 0
     for sample in samples(2048 if on_gpu else 64, device, dtype):
         try:
