@@ -61,7 +61,9 @@ def _suites(shapes: list[str], seed: int) -> dict[str, Callable[[], dict[str, An
 
 def _machine() -> dict[str, Any]:
     wanted = ("torch", "triton", "flash-attn", "flash-attn-4")
-    installed = {each.name.replace("_", "-"): each for each in importlib.metadata.distributions()}
+    # Of two copies on the path, the first is the one that is imported.
+    found = reversed(list(importlib.metadata.distributions()))
+    installed = {each.name.replace("_", "-"): each for each in found}
     on_gpu = torch.cuda.is_available()
     return {
         "device": torch.cuda.get_device_name() if on_gpu else f"{platform.machine()} CPU",
