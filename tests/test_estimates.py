@@ -1,5 +1,6 @@
 """`auto` takes the backend with the least estimated time."""
 
+import csv
 import math
 import re
 from pathlib import Path
@@ -15,6 +16,9 @@ from moda_backends.moda.engines import flash_versions
 from moda_dispatch import Backend, checks, explain, moda, moda_attention, register_backend
 
 MANUAL = (Path(__file__).parents[1] / "docs/performance.md").read_text()
+# Of the training and crossover suites, in ms. The estimates' rates are fitted to them.
+H100_TIMES = Path(__file__).with_name("h100_times.csv").read_text().splitlines()
+H200_BUS = 4.3e6
 KERNELS = ("triton", "flash", "cudnn", "torch_flash")
 
 
@@ -33,8 +37,8 @@ def pretend(monkeypatch):
     def run(call):
         return call.q * 2, None
 
-    def on(capability):
-        monkeypatch.setattr(estimates, "describe", lambda device: Gpu(capability, 0, 132))
+    def on(capability, **facts):
+        monkeypatch.setattr(estimates, "describe", lambda device: Gpu(capability, 0, 132, **facts))
         monkeypatch.setattr(flash_versions, "has_4", lambda device: capability >= 90)
         backends = {name: Backend(name, run, lambda call: ()) for name in moda.REGISTRY.backends}
         monkeypatch.setattr(moda.REGISTRY, "backends", backends)
@@ -57,7 +61,7 @@ def table_after(heading):
     return [dict(zip(head, row, strict=True)) for row in rows]
 
 
-def measured():
+def in_the_manual():
     for row in table_after("Forward and backward")[:-1]:
         shape = map(int, row["B, T, Hkv, G, D, L"].split(","))
         yield inputs(*shape), row["Shape"] != "vit", {x: float(row[x]) for x in KERNELS}
@@ -69,13 +73,24 @@ def measured():
             yield inputs(32768 // tokens, tokens, group=512 // dim, dim=dim), True, times
 
 
-def test_the_estimates_agree_with_the_manuals_times(pretend):
-    cases = list(measured())
-    assert len(cases) == 20
-    for tensors, causal, times in cases:
-        said = explain(moda_attention, *tensors, causal=causal)
+def test_the_estimates_agree_with_an_h100s_times(pretend):
+    rows = list(csv.DictReader(H100_TIMES))
+    assert len(rows) == 20
+    for row in rows:
+        sizes = {x: int(row[x]) for x in ("batch", "tokens", "kv_heads", "group", "dim", "slots")}
+        times = {x: float(row[x]) for x in KERNELS if row[x]}
+        said = explain(moda_attention, *inputs(**sizes), causal=row["causal"] == "1")
         assert times[said.chosen] <= 1.02 * min(times.values())
         assert {x: said.estimates[x] / 1e3 for x in times} == pytest.approx(times, rel=0.11)
+
+
+def test_the_choice_is_the_fastest_in_the_manuals_tables(pretend):
+    pretend(90, bus=H200_BUS)
+    cases = list(in_the_manual())
+    assert len(cases) == 20
+    for tensors, causal, times in cases:
+        chosen = explain(moda_attention, *tensors, causal=causal).chosen
+        assert times[chosen] <= 1.02 * min(times.values())
 
 
 @pytest.mark.parametrize("capability", [80, 90, 100, 120])

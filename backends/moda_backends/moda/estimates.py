@@ -27,7 +27,7 @@ class Costs(NamedTuple):
     host: float  # microseconds to issue the launches
 
 
-# Fitted to the training and crossover suites, and to the random one's seeds 0 and 1.
+# Fitted to tests/h100_times.csv, and to the random suite's seeds 0 and 1.
 HOPPER = {
     "triton": Costs(422, 485, 2.6, 570),
     "flash": Costs(555, 718, 6.0, 1050),
