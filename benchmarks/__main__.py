@@ -1,6 +1,7 @@
 """Runs benchmarks beside whichever peers are importable, and writes JSON and a plot."""
 
 import argparse
+import contextlib
 import importlib.metadata
 import importlib.util
 import json
@@ -60,15 +61,15 @@ def _suites(shapes: list[str], seed: int) -> dict[str, Callable[[], dict[str, An
 
 
 def _machine() -> dict[str, Any]:
-    wanted = ("torch", "triton", "flash-attn", "flash-attn-4")
-    # Of two copies on the path, the first is the one that is imported.
-    found = reversed(list(importlib.metadata.distributions()))
-    installed = {each.name.replace("_", "-"): each for each in found}
+    versions = {}
+    for name in ("torch", "triton", "flash-attn", "flash-attn-4"):
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[name] = importlib.metadata.version(name)
     on_gpu = torch.cuda.is_available()
     return {
         "device": torch.cuda.get_device_name() if on_gpu else f"{platform.machine()} CPU",
         "cudnn": torch.backends.cudnn.version(),
-        **{name: installed[name].version for name in wanted if name in installed},
+        **versions,
     }
 
 
