@@ -15,6 +15,7 @@ import torch
 from benchmarks import (
     converted,
     costs,
+    depth_rate,
     generation,
     gla,
     hstu,
@@ -51,7 +52,7 @@ def _suites(shapes: list[str], seed: int) -> dict[str, Callable[[], dict[str, An
         "vllm": generation.in_vllm,
         "gla": gla.run,
         "hstu": hstu.run,
-        "depth-rate": costs.depth_rate,
+        "depth-rate": depth_rate.run,
         "memory": costs.memory,
         "first-call": costs.first_call,
         "host": costs.host,

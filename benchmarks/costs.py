@@ -1,4 +1,4 @@
-"""What a call costs besides its time: memory traffic, memory, compilation and the host."""
+"""What a call costs besides its time: memory, compilation and the host."""
 
 import functools
 import os
@@ -12,39 +12,8 @@ import torch
 
 from benchmarks import contenders
 from benchmarks.shapes import SEVEN_SHAPES, SHAPES, Shape, random_inputs
-from benchmarks.timing import Step, copy_rate, median_ms
-from moda_backends.moda.call import DepthGrads, Upstream
+from benchmarks.timing import Step, median_ms
 from moda_dispatch import checks, moda, moda_attention
-
-
-def _depth_rate(shape: Shape) -> dict[str, float]:
-    from moda_backends.moda import depth, sequence
-
-    inputs, dout = random_inputs(shape)
-    contenders.check({"triton": contenders.ours("triton", inputs, dout)}, inputs, dout)
-    call = checks.dense_call(*inputs)
-    partial, dq = sequence.forward(call), torch.randn_like(dout)
-    upstream = Upstream(*depth.forward(call, sequence.forward(call)), dout, None)
-    grads = DepthGrads(torch.empty_like(inputs.depth_k), torch.empty_like(inputs.depth_v), None)
-    times = median_ms(
-        {
-            "forward ms": lambda: depth.forward(call, partial),
-            "backward ms": lambda: depth.backward(call, upstream, grads, dq),
-        }
-    )
-    # Slots are read in each pass and their gradients written once. Of the q-sized tensors, the
-    # forward moves three (q, and out both ways), and the backward five (q, out, dout, dq twice).
-    slot_bytes, row_bytes = 3 * 2 * inputs.depth_k.nbytes, 8 * dout.nbytes
-    copied = sum(times.values()) * copy_rate()
-    return times | {
-        "all bytes / copy rate": (slot_bytes + row_bytes) / copied,
-        "slot bytes alone / copy rate": slot_bytes / copied,
-    }
-
-
-def depth_rate() -> dict[str, Any]:
-    rates = {name: _depth_rate(SHAPES[name]) for name in ("paper-4k", "llm-d128")}
-    return {"copy TB/s": copy_rate() / 1e9, **rates}
 
 
 def _extra_memory(contender: contenders.Contender) -> float:
