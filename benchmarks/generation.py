@@ -17,6 +17,7 @@ from benchmarks.timing import median_ms, progress
 SHAPE = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16}
 SHAPE |= {"num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 32_000}
 PROMPT, NEW = 512, 64
+ROUNDS = 15  # of one generation each, whose time varies widely with the host
 # Depth must take a real share of attention, or tokens would be right without it.
 DEPTH_BIAS = 4.0
 # Rounding breaks near ties either way, so a token may trail the best by this many standard
@@ -67,7 +68,7 @@ def _race(models: dict[str, Any], field: dict[str, Generate], prompts: Tensor) -
         generate(prompts)  # CUDA graphs are replayed only after a first run.
         _check(name, models[name], prompts, generate(prompts).to(prompts.device))
     steps = {name: functools.partial(generate, prompts) for name, generate in field.items()}
-    times = median_ms(steps, rounds=3, on_host=True)
+    times = median_ms(steps, rounds=ROUNDS, on_host=True)
     return {
         "tokens a second": {name: len(prompts) * NEW / ms * 1e3 for name, ms in times.items()},
         "over Llama's": {x: times["Llama"] / ms for x, ms in times.items() if x != "Llama"},

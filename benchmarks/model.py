@@ -175,9 +175,11 @@ def check(run: Run) -> None:
 
 
 def peak_gb(run: Run, variant: Variant) -> float:
+    gc.collect()  # An earlier model that was freed midway would count against the peak.
     before = torch.cuda.memory_allocated()
     trainer = Trainer(run, variant.depth)
     trainer.step(variant)
+    gc.collect()  # Compiling leaves tensors in reference cycles.
     torch.cuda.reset_peak_memory_stats()
     trainer.step(variant)
     return (torch.cuda.max_memory_allocated() - before) / 1e9
