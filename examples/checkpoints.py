@@ -1,6 +1,5 @@
 """Distributed checkpoints, which resume under any layout."""
 
-import shutil
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +8,8 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+
+from examples import outputs
 
 
 class Checkpoints:
@@ -21,20 +22,22 @@ class Checkpoints:
 
     def _whole_ones(self) -> list[Path]:
         """Oldest first. The metadata is written last."""
-        found = (path.parent for path in self.folder.glob("step-*/.metadata"))
-        return sorted(found, key=lambda path: int(path.name.removeprefix("step-")))
+        found = outputs.numbered(self.folder, "step-")
+        return [path for _, path in found if (path / ".metadata").is_file()]
 
     def save(self, curve: dict[int, float]) -> None:
         weights, optimizer = get_state_dict(self.model, self.optimizer)
         state = {"model": weights, "moments": optimizer["state"]}
         state["run"] = (self.settings, curve)  # type: ignore[assignment]
+        path = self.folder / f"step-{max(curve)}"
         try:
-            dcp.save(state, checkpoint_id=self.folder / f"step-{max(curve)}")
+            dcp.save(state, checkpoint_id=path)
         except dcp.CheckpointException as error:
             raise SystemExit(f"cannot write a checkpoint in {self.folder}: {error}") from None
         if not dist.is_initialized() or dist.get_rank() == 0:
-            for older in self._whole_ones()[:-1]:
-                shutil.rmtree(older)
+            found = self._whole_ones()
+            for older in found[: found.index(path)]:
+                outputs.remove(older, [".metadata", *(x.name for x in older.glob("__*.distcp"))])
 
     def resume(self) -> dict[int, float]:
         """Returns the held-out losses so far, by step."""

@@ -1,10 +1,8 @@
 """Adds depth to a pretrained language model, compares perplexities, and fine-tunes it."""
 
 import hashlib
-import json
 import math
 import re
-import shutil
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
@@ -22,7 +20,7 @@ from transformers import (
     default_data_collator,
 )
 
-from examples import report, text
+from examples import report, text, trainer_checkpoints
 from moda_dispatch.hf import add_depth
 from moda_dispatch.nn import record_depth_share
 
@@ -99,34 +97,21 @@ class Depth(TrainerCallback):
             control.should_save = True
 
 
-def last_checkpoint(folder: Path) -> tuple[Path, dict[str, Any]] | None:
-    """The Trainer writes its state last, so a checkpoint with a readable one is whole."""
-    found = []
-    for path in folder.glob("checkpoint-*/trainer_state.json"):
-        try:
-            found.append((path.parent, json.loads(path.read_bytes())))
-        except ValueError:
-            print(f"skipping {path.parent}, which was cut short")
-    return max(found, key=lambda each: each[1]["global_step"], default=None)
-
-
 def checkpoint_to_resume(folder: Path, args: Namespace, settings: dict[str, Any]) -> Path | None:
-    if (found := last_checkpoint(folder)) is None:
+    trainer_checkpoints.tidy(folder)  # The last run may have been stopped while it did so.
+    if (last := trainer_checkpoints.latest(folder)) is None:
         if args.resume:
             raise SystemExit(f"cannot resume: {folder} holds no checkpoint")
         return None
-    checkpoint, state = found
     if not args.resume:
-        if state["global_step"] < state["max_steps"]:
-            raise SystemExit(f"{folder} holds an unfinished run: pass --resume, or delete it")
+        if not last.is_finished:
+            raise SystemExit(f"{last.path} holds an unfinished run: pass --resume, or delete it")
         return None
-    if other := [x for x in settings if state["log_history"][0].get(x) != settings[x]]:
-        raise SystemExit(f"cannot resume: {checkpoint} was trained with another {other[0]}")
-    if args.steps <= state["global_step"]:
-        raise SystemExit(
-            f"{checkpoint} has done {state['global_step']} steps: ask for more --steps"
-        )
-    return checkpoint
+    if other := [x for x in settings if last.settings.get(x) != settings[x]]:
+        raise SystemExit(f"cannot resume: {last.path} was trained with another {other[0]}")
+    if args.steps <= last.step:
+        raise SystemExit(f"{last.path} has done {last.step} steps: ask for more --steps")
+    return last.path
 
 
 def arguments() -> Namespace:
@@ -161,17 +146,16 @@ def main() -> None:
         start |= {"step": 0, **evaluate(convert(model), held_out)}
         perplexities = (math.exp(start[name]) for name in ("original_loss", "held_out_loss"))
         print("perplexity: original {:.4f}, with depth {:.4f}".format(*perplexities))
-        for earlier in folder.glob("checkpoint-*"):  # a finished run's
-            shutil.rmtree(earlier)
     settings = TrainingArguments(
-        folder, max_steps=args.steps, per_device_train_batch_size=BATCH, seed=args.seed,
-        lr_scheduler_type="constant", max_grad_norm=0, save_strategy="no", save_total_limit=1,
-        dataloader_pin_memory=False, report_to=[],
+        folder / trainer_checkpoints.UNFINISHED, max_steps=args.steps, seed=args.seed,
+        per_device_train_batch_size=BATCH, lr_scheduler_type="constant", max_grad_norm=0,
+        save_strategy="no", dataloader_pin_memory=False, report_to=[],
     )  # fmt: skip
     trainer = Trainer(
         model, settings, train_dataset=[{"input_ids": x, "labels": x} for x in seen],
         processing_class=tokenizer, data_collator=default_data_collator,
-        optimizers=(optimizer_for(model), None), callbacks=[Depth(args.pull, held_out, start)],
+        optimizers=(optimizer_for(model), None),
+        callbacks=[Depth(args.pull, held_out, start), trainer_checkpoints.Tidy(folder)],
     )  # fmt: skip
     trainer.train(checkpoint and str(checkpoint))
 

@@ -2,8 +2,9 @@
 
 import contextlib
 import os
+import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 
@@ -30,3 +31,21 @@ def replacing(path: Path) -> Iterator[Path]:
             os.replace(draft, path)
     except OSError as error:
         raise SystemExit(f"cannot write {path}: {error.strerror}") from None
+
+
+def numbered(folder: Path, prefix: str) -> list[tuple[int, Path]]:
+    """What is named just the prefix and a number, lowest first. `step-1.bak` is someone else's."""
+    paths = {path.name.removeprefix(prefix): path for path in folder.glob(f"{prefix}*")}
+    return sorted((int(x), path) for x, path in paths.items() if re.fullmatch("[1-9][0-9]*", x))
+
+
+def remove(folder: Path, names: Iterable[str]) -> None:
+    """Deletes these files in order, and then the folder, unless someone has put more in it."""
+    if folder.is_symlink():  # We make no links, so someone is keeping what it points to.
+        return
+    for name in names:
+        (folder / name).unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            (folder / name).parent.rmdir()
+    with contextlib.suppress(OSError):
+        folder.rmdir()

@@ -4,18 +4,20 @@ import errno
 import gzip
 import json
 import os
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
 from matplotlib.figure import Figure
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast, Trainer
 
 from benchmarks import __main__ as benchmarks
-from examples import language_model, llama, training, vit
+from examples import checkpoints, language_model, llama, training, vit
 
 TEXT = "Ein größerer Bär läuft über die Straße, und niemand wundert sich darüber. " * 60
 
@@ -185,7 +187,8 @@ def test_llama(tiny_llama, monkeypatch, tmp_path):
     assert curve["2"] < curve["0"] == pytest.approx(report["original_loss"], abs=1e-3)
 
 
-def test_an_interrupted_fine_tune_resumes(tiny_llama, monkeypatch, tmp_path):
+@pytest.fixture
+def fine_tune(tiny_llama, monkeypatch, tmp_path):
     (tmp_path / "text").write_text(TEXT * 3)
     monkeypatch.setattr(llama, "EVALUATE_EVERY", 2)
 
@@ -193,6 +196,10 @@ def test_an_interrupted_fine_tune_resumes(tiny_llama, monkeypatch, tmp_path):
         options = (tmp_path / "text", "--model", tiny_llama, "--steps", 4, *more)
         return run(llama, monkeypatch, tmp_path / out, *options)
 
+    return fine_tune
+
+
+def test_an_interrupted_fine_tune_resumes(fine_tune, tmp_path):
     with pytest.raises(SystemExit, match="holds no checkpoint"):
         fine_tune("whole", "--resume")
     whole = fine_tune("whole")
@@ -201,7 +208,7 @@ def test_an_interrupted_fine_tune_resumes(tiny_llama, monkeypatch, tmp_path):
     with mock.patch.object(llama.Depth, "on_save", side_effect=KeyboardInterrupt):
         with pytest.raises(KeyboardInterrupt):
             fine_tune("cut")
-    (half_written := tmp_path / "cut/llama-checkpoints/checkpoint-4").mkdir()
+    (half_written := tmp_path / "cut/llama-checkpoints/unfinished/checkpoint-4").mkdir()
     (half_written / "trainer_state.json").write_text("{")
     with pytest.raises(SystemExit, match="unfinished run: pass --resume"):
         fine_tune("cut")
@@ -209,6 +216,80 @@ def test_an_interrupted_fine_tune_resumes(tiny_llama, monkeypatch, tmp_path):
         fine_tune("cut", "--resume", "--seed=1")
     curves = (x["held-out loss"]["MoDA copy"] for x in (fine_tune("cut", "--resume"), whole))
     assert next(curves) == pytest.approx(next(curves), rel=1e-6)
+    assert os.listdir(tmp_path / "cut/llama-checkpoints") == ["checkpoint-4"]
+
+
+def contents(folder):
+    return {x.relative_to(folder): x.read_bytes() for x in folder.rglob("*") if x.is_file()}
+
+
+def stop_at(owner, name):
+    return mock.patch.object(owner, name, side_effect=KeyboardInterrupt)
+
+
+@pytest.mark.parametrize("steps", [2, 4, 6], ids=["same as a draft", "same", "higher"])
+def test_a_finished_model_stays_until_the_next_is_whole(steps, fine_tune, tmp_path):
+    folder = tmp_path / "out/llama-checkpoints"
+    fine_tune("out", "--steps", steps)
+    finished = contents(folder)
+    again = ("out", "--seed=1")
+    for stop, flags in (
+        (stop_at(Trainer, "training_step"), ()),
+        (stop_at(Trainer, "_save_rng_state"), ()),  # in the middle of the first save
+        (stop_at(llama.Depth, "on_save"), ()),
+        (stop_at(Trainer, "_save_rng_state"), ("--resume",)),  # and of the last
+    ):
+        with stop, pytest.raises(KeyboardInterrupt):
+            fine_tune(*again, *flags)
+        assert finished.items() <= contents(folder).items()
+    fine_tune(*again, "--resume")  # It would refuse the finished run, which had another seed.
+    assert os.listdir(folder) == ["checkpoint-4"]
+    fine_tune(*again, "--resume", "--steps=5")
+    assert os.listdir(folder) == ["checkpoint-5"]
+
+
+@pytest.mark.parametrize("moment", ["unlink", "rename"])
+def test_a_stop_while_one_model_replaces_another(moment, fine_tune, tmp_path):
+    fine_tune("out", "--steps=2")
+    with stop_at(Path, moment), pytest.raises(KeyboardInterrupt):
+        fine_tune("out", "--steps=2", "--seed=1")
+    with pytest.raises(SystemExit, match="checkpoints/checkpoint-2 has done 2 steps"):
+        fine_tune("out", "--steps=2", "--seed=1", "--resume")
+    assert os.listdir(tmp_path / "out/llama-checkpoints") == ["checkpoint-2"]
+
+
+def test_a_fine_tune_deletes_only_its_own_files(fine_tune, tmp_path):
+    folder = tmp_path / "out/llama-checkpoints"
+    fine_tune("out", "--steps=2")
+    for name in ("checkpoint-2-best", "checkpoint-02", "checkpoint-99"):
+        shutil.copytree(folder / "checkpoint-2", folder / name)
+    for name in ("checkpoint-1.zip", "checkpoint-7", "checkpoint-2/notes"):
+        (folder / name).write_text("mine")
+    for step, state in {8: [], 9: {"global_step": 9, "max_steps": 10, "log_history": [{}]}}.items():
+        (folder / f"checkpoint-{step}").mkdir()
+        (folder / f"checkpoint-{step}/trainer_state.json").write_text(json.dumps(state))
+    theirs = {x: data for x, data in contents(folder).items() if x.parts[0] != "checkpoint-2"}
+    fine_tune("out", "--steps=2", "--seed=1")
+    fine_tune("out", "--seed=1", "--resume")
+    left = {x: data for x, data in contents(folder).items() if x.parts[0] != "checkpoint-4"}
+    assert left == theirs | {Path("checkpoint-2.kept-1/notes"): b"mine"}
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_distributed_checkpoints_delete_only_their_own_files(tmp_path):
+    model = torch.nn.Linear(2, 2)
+    saved = checkpoints.Checkpoints(tmp_path, model, torch.optim.AdamW(model.parameters()), {})
+    saved.save({1: 0.5})
+    for name in ("step-1.bak", "step-01", "step-best"):
+        shutil.copytree(tmp_path / "step-1", tmp_path / name)
+    for name in ("step-1.zip", "step-9", "step-1/notes"):
+        (tmp_path / name).write_text("mine")
+    theirs = {x: data for x, data in contents(tmp_path).items() if x.parts[0] != "step-1"}
+    assert saved.resume() == {1: 0.5}
+    saved.save({1: 0.5, 2: 0.25})
+    assert saved.resume() == {1: 0.5, 2: 0.25}
+    left = {x: data for x, data in contents(tmp_path).items() if x.parts[0] != "step-2"}
+    assert left == theirs | {Path("step-1/notes"): b"mine"}
 
 
 @pytest.mark.parametrize(
