@@ -51,12 +51,16 @@ class Turn:
 
 
 def _check_pattern(
-    visible: Callable[..., Tensor], causal: bool, batch: int, queries: Tensor, may_wait: bool
+    visible: Callable[..., Tensor], causal: bool, batch: int, tokens: int, first: Any, device: Any
 ) -> None:
     """Blocks that attend both ways, and packing that is not causal, both show at their edges."""
-    sample = torch.arange(batch, device=queries.device)[:, None]
+    if masks.can_read(torch.empty(0, device=device)):
+        # On the host a window costs no wait. Only a pattern made of the GPU's tensors does.
+        device, first = "cpu", int(first)
+    sample = torch.arange(batch, device=device)[:, None]
+    queries = torch.arange(tokens, device=device) + first
     sees_next = visible(sample, sample.new_zeros(()), queries[None, :-1], queries[None, 1:])
-    masks.require((sees_next != causal).all(), _OVERLAY, may_wait)
+    masks.require((sees_next != causal).all(), _OVERLAY)
 
 
 def describe_mask(
@@ -71,8 +75,7 @@ def describe_mask(
     if local_size is not None and local_size == getattr(config, "attention_chunk_size", None):
         raise ValueError("attention in chunks is not supported")
     if q_length > 1 and mask_function is not _PLAIN[0] and mask_function is not _PLAIN[1]:
-        queries = torch.arange(q_length, device=device) + q_offset
-        _check_pattern(mask_function, causal, batch_size, queries, hasattr(config, "_on_trial"))
+        _check_pattern(mask_function, causal, batch_size, q_length, q_offset, device)
     # A window that looks both ways includes its ends.
     mask = Mask(causal, None if local_size is None else local_size + (not causal))
     end = q_offset + q_length - kv_offset
@@ -82,7 +85,8 @@ def describe_mask(
         return mask
     # Negative padding cuts off the tokens that a sliding cache has dropped.
     spare = kv_offset + kv_length - attention_mask.shape[1]
-    return mask._replace(padding=masks.padded(F.pad(attention_mask, (-kv_offset, spare))))
+    real = F.pad(masks.real_tokens(attention_mask), (-kv_offset, spare))
+    return mask._replace(padding=masks.padded(real))
 
 
 def _refuse_unsupported(

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
-from moda_dispatch.hf import adapters, batching, inputs, masks
+from moda_dispatch.hf import adapters, attention, batching, inputs, masks
 
 _SOURCE = '''"""Opens this model with the moda_dispatch package, which must be installed."""
 
@@ -35,6 +35,27 @@ class RemoteCode:
     def save_pretrained(self, save_directory: Any, *args: Any, **kwargs: Any) -> None:
         super().save_pretrained(save_directory, *args, **kwargs)  # type: ignore[misc]
         Path(save_directory, f"{self.MODULE}.py").write_text(_SOURCE)
+
+
+class OurAttention:
+    """For configs. A stock model that is handed one raises, since it gives attention no stream."""
+
+    has_depth = True
+
+    @property
+    def _attn_implementation(self) -> str:
+        name = getattr(self, "_attn_implementation_internal", None)
+        return batching.AS_FLASH if name == batching.AS_FLASH else attention.NAME
+
+    @_attn_implementation.setter
+    def _attn_implementation(self, name: Any) -> None:
+        """Scripts ask for one by habit. MODA_BACKEND is what chooses."""
+        if str(name).startswith(("vllm", "sglang")):  # We would bypass the engine's cache.
+            raise ValueError(
+                f"the transformers back end of {name} cannot run a model with depth. vLLM serves "
+                "Llama, Qwen3 and OLMo2 models with depth unless model_impl is set"
+            )
+        self._attn_implementation_internal = attention.NAME
 
 
 def _keeping_the_stream(offloading: Any, layer: Any, *args: Any) -> Any:

@@ -13,8 +13,8 @@ from torch import nn
 from transformers import CONFIG_MAPPING, PreTrainedConfig, PreTrainedModel, initialization
 from transformers.models.auto import modeling_auto
 
-from moda_dispatch.hf import attention, batching, layers
-from moda_dispatch.hf.common import CommonToModels, RemoteCode
+from moda_dispatch.hf import layers
+from moda_dispatch.hf.common import CommonToModels, OurAttention, RemoteCode
 from moda_dispatch.hf.subclass import Added, subclass
 
 MODEL_TYPE = "moda_converted"
@@ -31,9 +31,8 @@ def _in_memory(saved: dict[str, Any]) -> dict[str, Any]:
     return settings
 
 
-class _Config(RemoteCode, Added):
+class _Config(OurAttention, RemoteCode, Added):
     slot_bits: Any = None
-    has_depth = True
 
     @staticmethod
     def _members(stock: Any) -> dict[str, Any]:
@@ -45,21 +44,6 @@ class _Config(RemoteCode, Added):
     def is_custom_code(cls) -> bool:
         """transformers would rename the layer types of one that is."""
         return bool(cls._stock.is_custom_code())
-
-    @property
-    def _attn_implementation(self) -> str:
-        name = getattr(self, "_attn_implementation_internal", None)
-        return batching.AS_FLASH if name == batching.AS_FLASH else attention.NAME
-
-    @_attn_implementation.setter
-    def _attn_implementation(self, name: Any) -> None:
-        """Scripts ask for one by habit. MODA_BACKEND is what chooses."""
-        if str(name).startswith(("vllm", "sglang")):  # We would bypass the engine's cache.
-            raise ValueError(
-                f"the transformers back end of {name} cannot run a model with depth. vLLM serves "
-                "Llama, Qwen3 and OLMo2 models with depth unless model_impl is set"
-            )
-        self._attn_implementation_internal = attention.NAME
 
     @classmethod
     def get_config_dict(cls, *args: Any, **kwargs: Any) -> Any:

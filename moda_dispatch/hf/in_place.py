@@ -197,7 +197,6 @@ def _convert(model: Any, given: Tensor | None, depth_share: float, slot_bits: in
         model.__class__ = converted.with_depth(type(model))
         layers.install(stack)
         biases = [attention.depth_bias.fill_(-math.inf) for attention in stack.attentions]
-        config._on_trial = True  # Its checks may wait for the GPU, so that they can raise.
         try:
             calibration.require_same(model, inputs, expected, _ADVICE)
         except (AttributeError, TypeError, ValueError) as error:
@@ -206,7 +205,6 @@ def _convert(model: Any, given: Tensor | None, depth_share: float, slot_bits: in
             raise ValueError(
                 f"{type(model).__name__} cannot take depth: {error}{advice}"
             ) from error
-        del config._on_trial
         for attention in stack.attentions:  # which then asks for any dropout that it has
             attention.training = True
         calibration.predictions(model, inputs[:1])

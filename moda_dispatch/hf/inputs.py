@@ -1,5 +1,7 @@
 """Translates transformers' caches and options into what our blocks take."""
 
+import numbers
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -47,6 +49,28 @@ def new_stream(capacity: int, slot_bits: int | None, cache: Any) -> Any:
     if is_step and getattr(cache, "is_compileable", False):
         return PlainStream(slot_bits is not None)
     return DepthStream.empty(capacity, slot_bits=slot_bits)
+
+
+def require_stream(layer: Any, stream: Any) -> None:
+    if not isinstance(stream, (Tensor, PlainStream)):
+        raise TypeError(
+            f"{type(layer).__name__} lost its depth stream. A hook on a layer must keep it: a "
+            "pre-hook returns (hidden_states, *args[1:]), and a hook (hidden_states, *output[1:])."
+        )
+
+
+def with_stream(layer: Any, output: Any) -> Any:
+    """A layer's output, if it ends in the stream. A lone tensor would unpack into its samples."""
+    is_several = isinstance(output, (tuple, list)) and len(output) > 1
+    require_stream(layer, output[-1] if is_several else None)
+    return output
+
+
+def refuse_overflow(cache: Any, end: Any) -> None:
+    """A static cache would write past its end, which on a GPU fails in an assertion."""
+    if not isinstance(end, Tensor) and getattr(cache, "is_compileable", False):
+        if end > (room := cache.get_max_length()):
+            raise ValueError(f"the cache has room for {room} tokens, and this step needs {end}")
 
 
 class LayerCache(KVCache):
@@ -128,6 +152,20 @@ def padding_rows(
         return padding
     is_pad = input_ids == pad_id
     return is_pad if padding is None else padding | is_pad.to(padding.device)
+
+
+def chosen_states(asked: Any, count: int) -> list[bool] | None:
+    """Which of `count` hidden states to return, for a flag, an index or several indices."""
+    if asked is None or isinstance(asked, bool):
+        return [True] * count if asked else None
+    if isinstance(asked, numbers.Integral):
+        asked = [asked] if asked else []  # Llama reads a lone 0 as False.
+    if not isinstance(asked, Iterable):
+        return chosen_states(arguments.flag("output_hidden_states", asked), count)
+    indices = list(asked)
+    if not all(isinstance(index, numbers.Integral) for index in indices):
+        raise TypeError(f"output_hidden_states must be True, False or indices, got {asked!r}")
+    return [n in indices or n - count in indices for n in range(count)] if indices else None
 
 
 def refuse_attention_weights(config: Any, asked: bool | None) -> None:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from transformers import Cache, PreTrainedModel
 
 from moda_backends.core import private
-from moda_dispatch.hf import batching, masks
+from moda_dispatch.hf import batching, inputs, masks, steps
 from moda_dispatch.hf.attention import Layout, Mask, Turn
 from moda_dispatch.hf.inputs import CACHE, cache_among, new_stream, refuse_attention_weights
 from moda_dispatch.hf.subclass import Added, subclass
@@ -108,17 +108,18 @@ class _WithDepth(Observable, Added):
             )
         x, *rest = args or (kwargs.pop("hidden_states"),)
         stream = moda_pass.stream_for(self)
-        *results, stream = super().__call__(
-            x, stream, *rest, moda_layout=moda_pass.layout, **kwargs
-        )
+        output = super().__call__(x, stream, *rest, moda_layout=moda_pass.layout, **kwargs)
+        *results, stream = inputs.with_stream(self, output)
         if moda_pass.stream is not None:
             moda_pass.stream = stream
         return results[0] if len(results) == 1 else tuple(results[:-1])
 
     def forward(
-        self, hidden_states: Tensor, stream: Tensor, *args: Any, moda_layout: Layout, **kwargs: Any
-    ) -> tuple[Any, ...]:
+        self, hidden_states: Tensor, stream: Any = None, *args: Any, moda_layout: Layout,
+        **kwargs: Any,
+    ) -> tuple[Any, ...]:  # fmt: skip
         """Returns (out, stream), or (*outs, None, stream) for a layer that returns a tuple."""
+        inputs.require_stream(self, stream)
         turn = Turn(stream, moda_layout, tuple(kwargs), self._observer)
         out = super().forward(hidden_states, *args, moda_turn=turn, **kwargs)
         stream, turn.result = stream if turn.result is None else turn.result, None
@@ -136,6 +137,7 @@ class _Plan(NamedTuple):
 
 def _packing(plan: _Plan, model: Any, given: dict[str, Any], x: Tensor, cached: bool) -> Any:
     positions, real, offsets = map(given.get, ("position_ids", "attention_mask", "cu_seq_lens_q"))
+    real = None if real is None else masks.real_tokens(real)
     refusal = _MIXES_TOKENS if plan.mixes_tokens else None
     if cached or given.get("use_cache"):
         refusal = masks.CACHE_CANNOT_PACK
@@ -153,13 +155,14 @@ def _begin(plan: _Plan, model: Any, given: dict[str, Any]) -> _Pass:
     refuse_attention_weights(model.config, given.get("output_attentions"))
     cache = cache_among(given)
     masks.refuse_packed(cache)
+    steps.begin(cache, getattr(model.config, "num_hidden_layers", None))
     trains = model.training and torch.is_grad_enabled()
     if trains and cache is None and CACHE in plan.parameters and given.get("use_cache") is None:
         given["use_cache"] = False  # It would copy every layer's keys, and twice in a checkpoint.
 
     mask = given.get("attention_mask")
     if mask is not None and not isinstance(mask, Mask):  # An outer model may have made one.
-        given["attention_mask"] = masks.real_tokens(mask)
+        masks.real_tokens(mask)  # It refuses 4D. The family's own code gets the mask as it came.
     x = given.get("input_ids") if given.get("inputs_embeds") is None else given["inputs_embeds"]
     packing, unmasked = masks.Visible(), False
     is_paged = batching.is_paged(cache)
@@ -191,6 +194,7 @@ class _RunsLayers(Added):
                 output = base.forward(self, **given, moda_pass=moda_pass)
             finally:
                 moda_pass.stream = None
+            steps.end(cache_among(given))
             packing = moda_pass.layout.packing
             if packing.first_key is not None or packing.cu_seqlens is not None:
                 for each in output if isinstance(output, tuple) else output.values():

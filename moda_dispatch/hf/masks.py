@@ -31,27 +31,23 @@ def can_read(x: Tensor) -> bool:
     return not (x.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
-def require(holds: Tensor, message: str, may_wait: bool = False) -> None:
-    """Raises if it can read the value. Otherwise the device asserts it."""
-    if not (can_read(holds) and (may_wait or holds.is_cpu)):
+def require(holds: Tensor, message: str) -> None:
+    """Raises, after waiting for the GPU. A graph cannot wait, so in one the device asserts it."""
+    if not can_read(holds):
         private.assert_on_device(holds, message)
     elif not holds:
         raise ValueError(message)
 
 
 def real_tokens(mask: Any) -> Tensor:
+    """Whatever is not 0, as in transformers, which takes 1, 1, 2, 2 for one sequence too."""
     if not isinstance(mask, Tensor) or mask.ndim != 2:
         got = f"shape {list(mask.shape)}" if isinstance(mask, Tensor) else type(mask).__name__
         raise ValueError(
             f"attention_mask must be [batch, cached + new tokens], got {got}. "
             "4D masks are not supported."
         )
-    if mask.dtype is torch.bool:
-        return mask
-    real = mask != 0
-    message = "attention_mask must hold only 0 and 1; position_ids can pack sequences"
-    require((mask == real).all(), message)
-    return real
+    return mask.bool()
 
 
 def padded(real: Tensor) -> Visible:
@@ -94,7 +90,7 @@ def packed(
     if offsets is not None:
         restarts |= (token[1:, None] == arguments.sent(offsets[:-1], token.device)).any(1)
     if refusal is not None:
-        require(~restarts.any(), refusal, may_wait=True)
+        require(~restarts.any(), refusal)
         return Visible()
     first_key = (F.pad(restarts, (1, 0)) * token).cummax(1).values
     return Visible(first_key=first_key.expand(batch, -1).contiguous())
@@ -110,7 +106,7 @@ def note_packing(cache: Any, visible: Visible) -> None:
 
 def refuse_packed(cache: Any) -> None:
     if (is_packed := getattr(cache, "moda_is_packed", None)) is not None:
-        require(~is_packed, CACHE_CANNOT_PACK, may_wait=True)
+        require(~is_packed, CACHE_CANNOT_PACK)
         cache.moda_is_packed = None
 
 

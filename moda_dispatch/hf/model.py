@@ -1,5 +1,6 @@
 """Llama's architecture and configuration, with `MoDABlock`s for layers."""
 
+import json
 import numbers
 import threading
 from collections.abc import Callable
@@ -22,8 +23,8 @@ from transformers.models.llama.modeling_llama import (
 from transformers.utils import can_return_tuple
 
 from moda_dispatch import arguments
-from moda_dispatch.hf import adapters, batching, inputs, masks
-from moda_dispatch.hf.common import CommonToModels, RemoteCode
+from moda_dispatch.hf import adapters, batching, inputs, masks, steps
+from moda_dispatch.hf.common import CommonToModels, OurAttention, RemoteCode
 from moda_dispatch.hf.inputs import CACHE
 from moda_dispatch.nn import MoDABlock, MoDAttention, Rotation
 from moda_dispatch.nn.block import detach_zero_rows
@@ -31,9 +32,12 @@ from moda_dispatch.nn.stream import checked_slot_bits
 
 # The dynamic kinds of RoPE store the frequencies for a call's length, and then read them back.
 _ROTATING = threading.Lock()
+# Llama's class opens a config of any type, and would leave every layer random. It stops at these
+# `layer_types`, which only the saved file has, and prints them.
+_WARNING = ["MoDA: import moda_dispatch.hf and load this model with an Auto class"]
 
 
-class MoDAConfig(RemoteCode, LlamaConfig):
+class MoDAConfig(OurAttention, RemoteCode, LlamaConfig):
     """`LlamaConfig`, plus these options of `MoDABlock` and `DepthStream.empty`."""
 
     model_type = "moda"
@@ -53,6 +57,11 @@ class MoDAConfig(RemoteCode, LlamaConfig):
     depth_bias: float | None = None
     slot_bits: int | None = None
 
+    def __post_init__(self, **kwargs: Any) -> None:
+        if kwargs.get("layer_types") == _WARNING:
+            del kwargs["layer_types"]
+        super().__post_init__(**kwargs)
+
     @classmethod
     def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
         if (kind := config_dict.get("model_type", cls.model_type)) != cls.model_type:
@@ -62,6 +71,10 @@ class MoDAConfig(RemoteCode, LlamaConfig):
     def to_dict(self) -> dict[str, Any]:
         adapters.name_default_targets(self.model_type)  # PEFT calls this just before it looks.
         return super().to_dict()
+
+    def to_json_string(self, use_diff: bool = True) -> str:
+        settings = json.loads(super().to_json_string(use_diff)) | {"layer_types": _WARNING}
+        return json.dumps(settings, indent=2, sort_keys=True) + "\n"
 
 
 class MoDALayer(MoDABlock, GradientCheckpointingLayer):
@@ -152,7 +165,7 @@ class MoDAModel(MoDAPreTrainedModel):
         inputs_embeds: Tensor | None = None,
         use_cache: bool | None = None,
         cache: Any = None,
-        output_hidden_states: bool | None = None,
+        output_hidden_states: bool | int | list[int] | None = None,
         output_attentions: bool | None = None,
         **kwargs: Any,
     ) -> BaseModelOutputWithPast:
@@ -163,8 +176,9 @@ class MoDAModel(MoDAPreTrainedModel):
         else:
             arguments.tensor("inputs_embeds", inputs_embeds, ("B", "T", "dim"))
         if output_hidden_states is None:
-            output_hidden_states = self.config.output_hidden_states or False
-        arguments.flag("output_hidden_states", output_hidden_states)
+            output_hidden_states = self.config.output_hidden_states
+        layers = self.layers[: self.config.num_hidden_layers]
+        chosen = inputs.chosen_states(output_hidden_states, len(layers) + 1)
         inputs.refuse_attention_weights(self.config, output_attentions)
         x = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
         batch, tokens, _ = shape = x.shape
@@ -173,7 +187,9 @@ class MoDAModel(MoDAPreTrainedModel):
         checkpointed = training and self.gradient_checkpointing
         if checkpointed and cache is not None:
             raise ValueError("a cache cannot be used with gradient checkpointing")
+        steps.begin(cache, len(layers))
         past, end = inputs.cached_tokens(cache), None
+        inputs.refuse_overflow(cache, past + tokens)
         if isinstance(past, Tensor):
             end = (past.to(x.device) + tokens).expand(batch).contiguous()
 
@@ -213,18 +229,26 @@ class MoDAModel(MoDAPreTrainedModel):
         options = dict(zip(masks.Visible._fields, visible, strict=True), rotation=Rotation(*angles))
         capacity = len(self.layers) * (1 + self.config.ffn_slot)
         stream = inputs.new_stream(capacity, self.config.slot_bits, cache)
-        states = []
-        for index, layer in enumerate(self.layers[: self.config.num_hidden_layers]):
-            if output_hidden_states:
-                states.append(x if offsets is None else x.view(shape))
+        states: list[Tensor | None] = []
+        for index, layer in enumerate(layers):
+            state = None
+            if chosen is not None and chosen[index]:
+                state = x if offsets is None else x.view(shape)
                 # The layer must read the tensor that is returned, or no gradient would reach it.
-                x = states[-1] if offsets is None else states[-1].flatten(0, 1)
+                x = state if offsets is None else state.flatten(0, 1)
+            states.append(state)
             layer_cache = inputs.layer_cache(cache, index, past, end, kwargs)
-            x, stream = layer(x, stream, cache=layer_cache, **options)
+            x, stream = inputs.with_stream(layer, layer(x, stream, cache=layer_cache, **options))
             if padding is not None:
                 x = detach_zero_rows(x, padding if offsets is None else padding.flatten())
-        x = self.norm(x).view(shape)
-        hidden_states = (*states, x) if output_hidden_states else None
+        if (ends_normed := kwargs.get("tie_last_hidden_states")) is None:
+            ends_normed = getattr(self.config, "tie_last_hidden_states", None)
+        unnormed = x.view(shape)
+        x, hidden_states = self.norm(unnormed), None
+        if chosen is not None:
+            last = x if ends_normed is None or ends_normed else unnormed
+            hidden_states = (*states, last if chosen[-1] else None)
+        steps.end(cache)
         return BaseModelOutputWithPast(x, hidden_states=hidden_states, **{CACHE: cache})
 
 

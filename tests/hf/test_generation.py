@@ -5,9 +5,15 @@ from unittest import mock
 
 import pytest
 import torch
-from transformers import CompileConfig, ContinuousBatchingConfig, GenerationConfig, StaticCache
+from transformers import (
+    CompileConfig,
+    ContinuousBatchingConfig,
+    DynamicCache,
+    GenerationConfig,
+    StaticCache,
+)
 
-from moda_dispatch.hf import batching
+from moda_dispatch.hf import batching, masks
 from moda_dispatch.nn import record_depth_share
 from tests.harness import needs_gpu
 from tests.hf.families import IDS, converted, needs_transformers, rows
@@ -71,6 +77,70 @@ def test_compiled_chunks_of_a_prompt(name):
     if name == "ours" and IDS.is_cpu:  # A GPU's assertion would end the process's use of it.
         with pytest.raises(RuntimeError, match=r"cached \+ new tokens"):
             step(IDS[:, :2], PADDING, past_key_values=cache)
+
+
+CACHES = {
+    "growing": lambda config: DynamicCache(),
+    "dynamic": lambda config: DynamicCache(config=config),
+    "static": lambda config: StaticCache(config=config, max_cache_len=12),
+}
+
+
+def interrupt(model, module, ids, cache):
+    hook = module.register_forward_pre_hook(mock.Mock(side_effect=KeyboardInterrupt))
+    with hook, pytest.raises(KeyboardInterrupt):
+        model(ids, past_key_values=cache)
+
+
+@pytest.mark.parametrize("name", ["ours", "llama", "gemma2"])
+@pytest.mark.parametrize("kind", CACHES)
+@pytest.mark.parametrize("where", ["layers.2", "norm"])
+@pytest.mark.parametrize("cached", [0, 8])
+@torch.no_grad()
+def test_an_interrupted_step_is_not_repeated(name, kind, where, cached):
+    model = MODELS[name]()
+    cache = CACHES[kind](model.config)
+    if cached:
+        model(IDS[:, :cached], past_key_values=cache)
+    interrupt(model, model.model.get_submodule(where), IDS[:, cached:], cache)
+    for _ in range(2):
+        with pytest.raises(ValueError, match="caches' lengths differ"):
+            model(IDS[:, cached:], past_key_values=cache)
+    cache.reset()
+    assert_same(model(IDS, past_key_values=cache).logits, model(IDS).logits)
+
+
+@pytest.mark.parametrize("name", ["ours", "llama"])
+@pytest.mark.parametrize("kind", CACHES)
+@torch.no_grad()
+def test_a_step_that_stored_nothing_is_repeated(name, kind):
+    model = MODELS[name]()
+    cache = CACHES[kind](model.config)
+    with mock.patch.object(masks, "require", side_effect=AssertionError("it waited for the GPU")):
+        model(IDS[:, :7], past_key_values=cache)
+        model(IDS[:, 7:8], past_key_values=cache)
+    interrupt(model, model.model.layers[0], IDS[:, 8:], cache)
+    assert_same(model(IDS[:, 8:], past_key_values=cache).logits, model(IDS).logits[:, 8:])
+
+
+@pytest.mark.skipif(not IDS.is_cpu, reason="a GPU's assertion would end the process's use of it")
+@pytest.mark.parametrize("name", ["ours", "llama"])
+@torch.no_grad()
+def test_a_graph_refuses_a_static_cache_that_another_left_uneven(name):
+    model = MODELS[name]()
+    cache = CACHES["static"](model.config)
+    model(IDS[:, :8], past_key_values=cache)
+    first = cache.layers[0]
+    cache.update(first.keys[:, :, :1].clone(), first.values[:, :, :1].clone(), 0)
+    with pytest.raises(RuntimeError, match="caches' lengths differ"):
+        torch.compile(model, fullgraph=True, backend="eager")(IDS[:, 8:], past_key_values=cache)
+
+
+@torch.no_grad()
+def test_a_static_cache_that_is_too_short():
+    model = build()
+    with pytest.raises(ValueError, match="room for 8 tokens, and this step needs 9"):
+        model(IDS, past_key_values=StaticCache(config=model.config, max_cache_len=8))
 
 
 needs_batching = needs_transformers("5.25", "continuous batching is refused")

@@ -4,19 +4,23 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from transformers.masking_utils import create_causal_mask
 
 from moda_dispatch import Backend, BackendUnavailable, moda, moda_attention, register_backend
 from moda_dispatch.hf import MoDAConfig, MoDAForCausalLM, from_llama
+from moda_dispatch.hf.attention import describe_mask
 from moda_dispatch.hf.inputs import CACHE
 from tests.harness import DEVICE, needs_gpu
 from tests.hf.families import IDS, SIZES, biases, concatenated, converted, rows, stock
 from tests.models import assert_same
 
 GAPS, POSITIONS = rows("001101111", "111111100"), rows("012301234", "012345601")
+NUMBERED = rows("111122222", "111111100")
 USUAL = {
     "nothing": {},
     "padding": {"attention_mask": rows("001111111", "111111100")},
     "gaps": {"attention_mask": GAPS},
+    "numbered": {"attention_mask": NUMBERED},
     "packing": {"position_ids": POSITIONS},
     "both": {"attention_mask": rows("111111111", "111111110"), "position_ids": POSITIONS},
 }
@@ -132,12 +136,42 @@ def test_a_named_backend_that_knows_only_offsets_and_key_ranges(build, name, mon
 
 
 @both_kinds
-def test_masks_that_would_mean_something_else(build):
+def test_a_4d_mask_is_refused(build):
     with pytest.raises(ValueError, match="4D masks"):
         build()(IDS, torch.ones(2, 1, 9, 9))
-    for mask in (rows("111122222", "111111111"), GAPS.log()):
-        with pytest.raises(ValueError, match="only 0 and 1"):
-            build().cpu()(IDS.cpu(), mask.cpu())
+
+
+@both_kinds
+@pytest.mark.parametrize("mask", [NUMBERED, NUMBERED * -0.5], ids=["numbered", "fractions"])
+def test_whatever_is_not_0_in_a_mask_is_a_real_token_as_in_llama(build, mask):
+    assert_same(build()(IDS, mask).logits, concatenated("llama")(IDS, mask).logits)
+
+
+@both_kinds
+def test_a_numbered_mask_packs_with_position_ids(build):
+    model = build()
+    logits = model(IDS, NUMBERED, POSITIONS).logits
+    assert_same(logits[:1, 4:], model(IDS[:1, 4:]).logits)
+
+
+def test_a_family_that_does_sums_with_its_mask_gets_the_same_numbers():
+    assert_same(*(x("lfm2")(IDS, NUMBERED).logits for x in (converted, concatenated)))
+
+
+def test_a_window_is_checked_on_the_host_and_blocks_raise():
+    seen = []
+
+    def window(sample, head, query, key):
+        seen.append(query.device.type)
+        return (key <= query) & (key > query - 4)
+
+    describe_mask(2, 9, 9, mask_function=window, local_size=4, device=DEVICE)
+    assert seen == ["cpu"]
+    model = converted("llama")
+    with pytest.raises(ValueError, match="a pattern besides"):
+        create_causal_mask(
+            model.config, model.model.embed_tokens(IDS), None, None, block_sequence_ids=NUMBERED
+        )
 
 
 def test_a_mask_of_another_length():

@@ -367,7 +367,7 @@ def test_a_cache_that_drops_tokens_is_refused():
         (lambda: from_llama(llama(), input_ids=IDS[:, :0]), ValueError, "must hold a token"),
         (lambda: build()(IDS[0]), ValueError, r"input_ids must be \[B, T\]"),
         (lambda: build()(inputs_embeds=IDS), ValueError, "inputs_embeds must be"),
-        (lambda: build()(IDS, output_hidden_states=[1]), TypeError, "must be True or False"),
+        (lambda: build()(IDS, output_hidden_states="all"), TypeError, "False or indices"),
         (lambda: build(output_attentions=True)(IDS), ValueError, "output_attentions"),
         (lambda: build(ffn_slot=0), TypeError, "ffn_slot must be True or False"),
         (lambda: build(depth_bias=False), TypeError, "depth_bias must be a number"),

@@ -80,6 +80,29 @@ def test_nothing_opens_it_without_depth(tmp_path):
         AutoConfig.from_pretrained(tmp_path)
 
 
+@pytest.mark.parametrize("options", [{}, {"attn_implementation": "sdpa"}], ids=str)
+@pytest.mark.parametrize("kind", ["LlamaForCausalLM", "LlamaModel", "Qwen3ForCausalLM"])
+def test_no_stock_class_opens_our_own_model(kind, options, tmp_path):
+    MoDAForCausalLM(MoDAConfig(**SIZES)).save_pretrained(tmp_path)
+    with pytest.raises(Exception, match=r"import moda_dispatch\.hf"):
+        getattr(transformers, kind).from_pretrained(tmp_path, **options)
+
+
+def test_llama_does_not_run_with_our_config(tmp_path):
+    MoDAForCausalLM(MoDAConfig(**SIZES)).save_pretrained(tmp_path)
+    given = {"config": AutoConfig.from_pretrained(tmp_path), "attn_implementation": "sdpa"}
+    with pytest.raises(ValueError, match="got no depth stream"):
+        transformers.LlamaForCausalLM.from_pretrained(tmp_path, **given).to(DEVICE)(IDS)
+
+
+def test_what_stops_stock_classes_is_only_in_the_file(tmp_path):
+    MoDAConfig(**SIZES).save_pretrained(tmp_path)
+    path = tmp_path / "config.json"
+    for config in (AutoConfig.from_pretrained(tmp_path), MoDAConfig.from_json_file(path)):
+        assert config.to_dict().get("layer_types") is None
+        assert config.to_json_string() == path.read_text()
+
+
 def test_a_checkpoint_without_depth_is_not_given_some(tmp_path):
     stock("qwen3").save_pretrained(tmp_path)
     with pytest.raises(ValueError, match="call add_depth"):
