@@ -56,23 +56,32 @@ def _is_bad(registers, operands):
     return False
 
 
-def bad_descriptors(sass):
-    """The addresses of such instructions in the output of `cuobjdump -sass`."""
-    if "HGMMA" not in sass:
-        return []
-    code = {
+def instructions(sass):
+    """From the output of `cuobjdump -sass`: each address's guard, name and operands."""
+    return {
         int(address, 16): (guard, name, [x.strip() for x in rest.replace(".reuse", "").split(",")])
         for address, guard, name, rest in _INSTRUCTION.findall(sass)
     }
+
+
+def successors(code, address):
+    guard, name, operands = code[address]
+    following = [int(operands[-1].split()[-1], 16)] if name.startswith("BRA") else []
+    if name not in ("BRA", "EXIT") or guard or len(operands) > 1:
+        following.append(address + 16)
+    return filter(code.__contains__, following)
+
+
+def bad_descriptors(sass):
+    """The addresses of such instructions."""
+    if "HGMMA" not in sass:
+        return []
+    code = instructions(sass)
     before, pending = {0: {}}, [0]
     while pending:
         address = pending.pop()
-        guard, name, operands = code[address]
-        registers = _after(before[address], guard, name, operands)
-        following = [int(operands[-1].split()[-1], 16)] if name.startswith("BRA") else []
-        if name not in ("BRA", "EXIT") or guard or len(operands) > 1:
-            following.append(address + 16)
-        for each in filter(code.__contains__, following):
+        registers = _after(before[address], *code[address])
+        for each in successors(code, address):
             merged = _merged(before.get(each, registers), registers)
             if merged != before.get(each):
                 before[each] = merged

@@ -31,6 +31,7 @@ from moda_backends.stream.call import UNCHANGED, Pair, Slot, Transform
 from moda_backends.stream.gradient import Gradient
 from tests.triton_common.descriptors import bad_descriptors
 from tests.triton_common.helper_names import refusing_clashes
+from tests.triton_common.operands import overwritten_operands
 
 GPUS = {
     "sm80": Gpu(80, 166_912, 108),
@@ -308,6 +309,14 @@ def usual_sizes():
         train_gla(gla_call(128, torch.bfloat16, gate_axes))
 
 
+def held_in_registers():
+    """Queries that load an element at a time, in a kernel whose two products have one shape."""
+    for dim in (64, 128):
+        wider = hstu_call(dim + 8, torch.bfloat16)
+        call = hstu_call(dim, torch.bfloat16)._replace(v=hstu_call(64, torch.bfloat16).v)
+        hstu.forward(call._replace(q=wider.q[..., :dim]))
+
+
 def changing_sizes():
     for step, tokens in enumerate(range(100, 165)):
         options = {"batch": 1 + step % 8, "current_depth": step % 25, "causal": step % 2 == 0}
@@ -335,5 +344,6 @@ if __name__ == "__main__":
         for job in jobs:
             globals()[job]()
     for name, shared, cubin in compiled.values():
-        bad = bad_descriptors(disassembled(cubin)) if cubin and target == "sm90" else []
-        print(json.dumps({"name": name, "shared": shared, "bad descriptors": bad}))
+        sass = disassembled(cubin) if cubin and target == "sm90" else ""
+        bad = bad_descriptors(sass) + overwritten_operands(sass)
+        print(json.dumps({"name": name, "shared": shared, "miscompiled": bad}))

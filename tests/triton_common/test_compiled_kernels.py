@@ -9,6 +9,7 @@ import sys
 import pytest
 
 from tests.triton_common.descriptors import bad_descriptors
+from tests.triton_common.operands import overwritten_operands
 
 pytestmark = pytest.mark.kernels
 SHARED_MEMORY = {"sm80": 166_912, "sm86": 101_376, "sm90": 232_448, "sm100": 232_448}
@@ -41,7 +42,7 @@ def compile_for(target, extent, *jobs):
     assert done.returncode == 0, done.stderr[-3000:]
     kernels = [json.loads(line) for line in done.stdout.splitlines()]
     assert KERNELS <= {kernel["name"] for kernel in kernels}
-    assert [x for x in kernels if x["bad descriptors"]] == []
+    assert [x for x in kernels if x["miscompiled"]] == []
     return kernels
 
 
@@ -54,7 +55,8 @@ def test_every_tile_fits_in_shared_memory(target):
 
 @pytest.mark.parametrize("target", ["sm80", "sm90", "sm100"])
 def test_every_option_compiles(target):
-    kernels = compile_for(target, "binary", "every_option", *["usual_sizes"] * (target == "sm90"))
+    more = ["usual_sizes", "held_in_registers"] if target == "sm90" else []
+    kernels = compile_for(target, "binary", "every_option", *more)
     assert max(x["shared"] for x in kernels) <= SHARED_MEMORY[target]
     for_hopper = {"moda.hopper_depth.forward", "moda.hopper_depth.backward", "hstu.hopper.attend"}
     assert (for_hopper <= {x["name"] for x in kernels}) == (target == "sm90")
@@ -77,6 +79,15 @@ def test_a_descriptor_that_was_never_set_is_found(high_word, bad):
     product = "HGMMA.64x64x16.F32.BF16 R24, R4, gdesc[UR4], R24"
     code = ["UMOV UR6, 0x400", high_word, "@P1 EXIT", "NOP", product, "EXIT"]
     assert bad_descriptors("".join(f"/*{16 * i:04x}*/ {x} ;" for i, x in enumerate(code))) == bad
+
+
+@pytest.mark.parametrize(("weights", "bad"), [("R8", []), ("R4", [0x10])])
+def test_an_operand_that_a_loop_overwrites_is_found(weights, bad):
+    product = "HGMMA.64x64x16.F32.BF16 {}, {}, gdesc[UR4], RZ"
+    code = ["LDSM.16.M88.4 R4, [R0]", product.format("R24", "R4"), f"F2FP {weights}, R24, R25"]
+    code += [product.format("R56", weights), "@P0 BRA 0x10", "EXIT"]
+    sass = "".join(f"/*{16 * i:04x}*/ {x} ;" for i, x in enumerate(code))
+    assert overwritten_operands(sass) == bad
 
 
 def test_changing_sizes_compile_a_bounded_number_of_kernels():

@@ -69,6 +69,17 @@ def _hold(
 
 
 @gluon.jit
+def _rewrite(held: gl.tensor) -> None:
+    """Writes a tile's registers with the values that they have: the grid's third index is 0.
+
+    If a loop never writes a product's register operand, ptxas 12.8 to 13.0 may give those registers
+    to another product of the same shape as well, and every step but the first is then wrong.
+    """
+    same: gl.constexpr = "mov.u32 $0, %ctaid.z; xor.b32 $1, $1, $0;"
+    gl.inline_asm_elementwise(same, "=r,r", [held], held.dtype, False, 2)
+
+
+@gluon.jit
 def _store(view: View, tile: Tile, zero: gl.tensor, acc: gl.tensor, DIM: gl.constexpr) -> None:
     cells, owned, _ = _cells(view, tile, zero, tile.owned_end, acc.shape[0], DIM, _ROWS)
     gl.store(cells, gl.convert_layout(acc.to(view.base.dtype.element_ty), _ROWS), owned)
@@ -163,6 +174,8 @@ def attend(
         # Products end in order. A wait names how many of the latest may still run.
         half = hopper.warpgroup_mma_wait(0 if second is None else 1, [logits]) * (0.5 * scale)
         if is_masked:
+            if IN_REGISTERS:
+                _rewrite(held)  # Only here, because few steps are masked.
             if OF_KEYS:
                 half = gl.where(mask.visible(rule, token + steps, 0, own), half, HIDDEN)
             else:
