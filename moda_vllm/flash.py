@@ -22,9 +22,14 @@ class Impl(FlashAttentionImpl):
         tokens = step.num_actual_tokens
         q, out = q[:tokens], output[:tokens]
         k, v = map(canonicalize_singleton_dim_strides, cache.transpose(1, 2).chunk(2, -1))
+        lengths = step.seq_lens
+        if self.vllm_flash_attn_version == 2 and step.max_query_len == 1:
+            # Rows that pad a decode batch have no keys, and FlashAttention-2 writes their lse of
+            # +inf over real rows' (vllm-project/flash-attention#139). Their pages are all page 0.
+            lengths = lengths.clamp(min=1)
         # The stock forward makes this call too, but does not return the lse.
         lse = fa_utils.flash_attn_varlen_func(
-            q=q, k=k, v=v, out=out, cu_seqlens_q=step.query_start_loc, seqused_k=step.seq_lens,
+            q=q, k=k, v=v, out=out, cu_seqlens_q=step.query_start_loc, seqused_k=lengths,
             max_seqlen_q=step.max_query_len, max_seqlen_k=step.max_seq_len, causal=True,
             block_table=step.block_table, softmax_scale=self.scale, return_softmax_lse=True,
             window_size=list(self.sliding_window), scheduler_metadata=step.scheduler_metadata,

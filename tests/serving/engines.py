@@ -61,7 +61,9 @@ def engine(folder, **settings):
 
 
 def generate(llm, prompts=PROMPTS, tokens=6):
-    sampling = SamplingParams(temperature=0, max_tokens=tokens, logprobs=0, detokenize=False)
+    options = {"temperature": 0, "logprobs": 0, "detokenize": False}
+    counts = tokens if isinstance(tokens, list) else [tokens] * len(prompts)
+    sampling = [SamplingParams(max_tokens=count, **options) for count in counts]
     return llm.generate([{"prompt_token_ids": x} for x in prompts], sampling, use_tqdm=False)
 
 

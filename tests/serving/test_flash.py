@@ -2,6 +2,8 @@
 
 import ast
 from importlib.metadata import distribution
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -32,6 +34,16 @@ def flash_attention(*, q, k, v, out, cu_seqlens_q, seqused_k, block_table, **opt
         out[start:end] = torch.einsum("hqk,khd->qhd", scores.softmax(-1), values)
         lse[:, start:end] = scores.logsumexp(-1)
     return out, lse
+
+
+def test_flash_attention_2_gets_no_row_without_keys():
+    """It would write such a row's lse over a real one's."""
+    impl = SimpleNamespace(vllm_flash_attn_version=2, scale=1.0, sliding_window=(-1, -1))
+    step = mock.Mock(num_actual_tokens=3, max_query_len=1, seq_lens=torch.tensor([7, 1, 0]))
+    q, cache, layer = torch.zeros(3, 4, 16), torch.zeros(2, 2, 16, 32), mock.Mock(live_slots=0)
+    with mock.patch.object(fa_utils, "flash_attn_varlen_func", create=True) as kernel:
+        flash.Impl.forward(impl, layer, q, None, None, cache, step, q.clone())
+    assert kernel.call_args.kwargs["seqused_k"].tolist() == [7, 1, 1]
 
 
 @pytest.mark.parametrize("name", ["biases", "qwen3"])

@@ -1,10 +1,13 @@
 """vLLM's real FlashAttention and CUDA graphs, which need 16 bits and a GPU."""
 
+import copy
+import random
+
 import pytest
 import torch
 
 from moda_vllm import attention, flash
-from tests.harness import needs_gpu
+from tests.harness import ON_HOPPER, needs_gpu
 from tests.serving.engines import MODELS, engine, expected, generate, saved
 
 pytestmark = needs_gpu
@@ -29,3 +32,31 @@ def test_half_precision_matches_transformers(name, tmp_path, monkeypatch):
         # Rounding may break a near tie either way.
         for exact in (right[range(len(tokens)), tokens], right.amax(-1)):
             torch.testing.assert_close(got, exact, atol=TOLERANCE, rtol=0)
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_hundreds_of_requests_in_padded_batches(version, tmp_path, monkeypatch):
+    """They end at different steps, so each graph replays with many numbers of empty rows."""
+    if version == 3 and not ON_HOPPER:
+        pytest.skip("needs an H100 or H200")
+    monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path / "cache"))
+    model, draw = saved(tmp_path, **MODELS["qwen3"]), random.Random(0)
+    prompts = [draw.choices(range(2, 50), k=draw.randint(1, 60)) for _ in range(300)]
+    graphs = {"cudagraph_mode": "FULL_DECODE_ONLY", "mode": 0}
+    settings = {"enforce_eager": False, "attention_config": {"flash_attn_version": version}}
+    settings |= {"max_num_seqs": 320, "max_num_batched_tokens": 4096}
+    settings |= {"compilation_config": graphs | {"cudagraph_capture_sizes": [8, 64, 192, 320]}}
+    with engine(tmp_path, dtype="float16", kv_cache_memory_bytes=2**26, **settings) as llm:
+        results = generate(llm, prompts, [draw.randint(2, 18) for _ in prompts])
+    half, errors = copy.deepcopy(model).half(), []
+    for result in results:
+        (answer,) = result.outputs
+        tokens = list(answer.token_ids)
+        got = [x[token].logprob for x, token in zip(answer.logprobs, tokens, strict=True)]
+        right, plain = (
+            expected(each, result.prompt_token_ids, tokens)[range(len(tokens)), tokens]
+            for each in (model, half)
+        )
+        errors.append(torch.stack([torch.tensor(got), plain]) - right)
+    served, in_transformers = torch.cat(errors, 1).abs().amax(1).tolist()
+    assert served <= 2 * in_transformers
