@@ -2,9 +2,11 @@
 
 import copy
 import functools
+import gc
 import os
 import subprocess
 import sys
+import weakref
 from typing import NamedTuple
 from unittest import mock
 
@@ -86,6 +88,49 @@ def test_the_third_call_skips_triton_and_has_its_own_tensors(kernel):
     launch = launcher(kernel)
     results = [launch(fresh(), fresh()) for _ in range(5)]
     assert kernel.through_triton == 2 and len({x.data_ptr() for x in results}) == 5
+
+
+def test_a_recording_keeps_its_compiled_kernel_alive(kernel):
+    """Nobody else does, if another thread's build takes its place in Triton's table."""
+    built = []
+
+    class Compiled:
+        function, packed_metadata, run = None, None, mock.Mock()
+
+    def build(*_, **__):
+        built.append(weakref.ref(compiled := Compiled()))
+        return compiled
+
+    source = mock.MagicMock(arg_names=("x",), **{"__getitem__.return_value": build})
+    launch = launch_cache.cached(lambda x: launch_cache.start(source, 1, x))
+    for _ in range(3):
+        launch(fresh())
+    gc.collect()
+    assert [x() is not None for x in built] == [False, True] and Compiled.run.call_count == 1
+
+
+def test_new_sizes_compile_no_new_expressions(kernel):
+    @launch_cache.cached
+    def launch(x):
+        launch_cache.start(kernel, 1, x.select(0, 1), 0, 0, 0, TILE=1)
+
+    for x in [torch.zeros(2, size) for size in range(4, 80, 4) for _ in range(3)]:
+        launch(x)
+        assert kernel.launches[-1][1] == x[1].data_ptr()
+    assert launch_cache._filler.cache_info().currsize == 2  # the launch's and the results'
+
+
+def test_on_amd_the_size_of_a_tensors_memory_counts(kernel, monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+
+    @launch_cache.cached
+    def launch(x):
+        x.untyped_storage().size()  # as Triton asks there
+        launch_cache.start(kernel, 1, x, 0, 0, 0, TILE=1)
+
+    for size, through_triton in ((8, 1), (8, 2), (16, 2), (2**29, 3)):
+        launch(torch.empty(size, device="meta")[:8])
+        assert kernel.through_triton == through_triton
 
 
 def test_a_descriptor_follows_its_tensor(kernel):

@@ -22,6 +22,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 CACHED_DEVICES = () if os.environ.get("MODA_LAUNCH_CACHE") == "0" else ("cuda",)
 _MOST_KEYS = 1024
 _ALIGNMENT = 16  # what Triton compiles anew for
+_HIP_RANGE = 2**31 - 1  # On AMD it also does for memory of more bytes than this.
+_METADATA = ("__get__", "stride", "numel", "data_ptr", "__len__", "untyped_storage")
 _ALLOCATORS = (Tensor.new_empty, torch.empty_like)
 _VIEWS = (Tensor.select, Tensor.unbind, Tensor.narrow, Tensor.movedim)
 _SEEN_ONCE, _UNREPEATABLE = object(), object()
@@ -30,7 +32,7 @@ _caches: list[dict[Any, Any]] = []
 _Template = Callable[[list[Any]], Any]
 
 
-@functools.cache
+@functools.lru_cache(_MOST_KEYS)
 def _filler(expression: str) -> Callable[[list[Any], list[Any]], Any]:
     """Compiled, since walking the nested arguments at each repeat would outlast the launch."""
     filler: Callable[[list[Any], list[Any]], Any] = eval(f"lambda fixed, tensors: {expression}")
@@ -72,6 +74,8 @@ class _Recording(TorchFunctionMode):
         self.allocate = private.empty_on_gpu if inputs[0].is_cuda else private.empty_on_cpu
         self.allocations: list[tuple[tuple[int, ...], tuple[int, ...], torch.dtype]] = []
         self.launches: list[tuple[Callable[..., None], _Template]] = []
+        # Triton 3.8 unloads a kernel that nobody holds, as when two threads both compile it.
+        self.kernels: list[Any] = []
 
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
@@ -86,8 +90,7 @@ class _Recording(TorchFunctionMode):
                 self.views[id(view)] = number, start + skipped, view
         elif func is not Tensor.contiguous or result is not args[0]:
             # Anything but a question about metadata is work that a repeat would leave out.
-            is_metadata = func.__name__ in ("__get__", "stride", "numel", "data_ptr", "__len__")
-            self.complete &= is_metadata and not isinstance(result, Tensor)
+            self.complete &= func.__name__ in _METADATA and not isinstance(result, Tensor)
         return result
 
     def _place_of(self, tensor: Tensor) -> tuple[int | None, int]:
@@ -102,7 +105,8 @@ class _Recording(TorchFunctionMode):
             if isinstance(value, Tensor):
                 number, start = self._place_of(value)
                 self.complete &= number is not None
-                return f"tensors[{number}]+{start}" if start else f"tensors[{number}]"
+                # The offset stays out of the text, so that all sizes share one compiled expression.
+                return f"tensors[{number}]" + (f"+{expression(start)}" if start else "")
             if type(value).__name__ == "TensorDescriptor":  # Importing it would import Triton.
                 fixed.append(functools.partial(_moved, type(value), vars(value) | {"base": None}))
                 return f"fixed[{len(fixed) - 1}]({expression(value.base)})"
@@ -158,6 +162,7 @@ def start(kernel: Any, programs: int, *args: Any, **constants: Any) -> None:
         # As PyTorch's compiler calls it, with None for what only Triton's launch hooks need.
         fixed = (compiled.function, compiled.packed_metadata, None, None, None)
         run = functools.partial(compiled.run, programs, 1, 1)
+        recording.kernels.append(compiled)
         recording.launches.append((run, recording.template((*fixed, *args, *named))))
 
 
@@ -208,6 +213,8 @@ def cached(function: Function) -> Function:
             facts += tuple(pointer % _ALIGNMENT for pointer in pointers)
         if tensors[0].dtype is torch.float32:
             facts += (torch.backends.cuda.matmul.fp32_precision,)
+        if torch.version.hip:
+            facts += tuple(x.untyped_storage().size() <= _HIP_RANGE for x in tensors)
         key = (device, reader, facts)
         known = cache.get(key)
         if isinstance(known, _Recording):
@@ -227,3 +234,4 @@ def forget() -> None:
     """For tests and benchmarks that change how tiles are chosen."""
     for cache in _caches:
         cache.clear()
+    _filler.cache_clear()
