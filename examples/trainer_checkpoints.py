@@ -90,7 +90,7 @@ def tidy(folder: Path) -> None:
         outputs.remove(folder / UNFINISHED, [])
 
 
-class Tidy(TrainerCallback):  # type: ignore[misc]
+class Tidy(TrainerCallback):
     """Goes after any callback that asks for a save."""
 
     def __init__(self, folder: Path) -> None:

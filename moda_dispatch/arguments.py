@@ -3,6 +3,7 @@
 import itertools
 import math
 import numbers
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -138,6 +139,31 @@ def indices(name: str, value: Any, *axes: str) -> None:
         raise TypeError(f"{name} must be int32 or int64, got {value.dtype}")
 
 
+def reading_values(name: str, schema: str, check: Callable[..., None]) -> Callable[..., Tensor]:
+    """Makes `check(x, *rest)` return x, and work in a compiled graph. `schema` describes the rest.
+
+    A graph cannot branch on values, but it can call an operator that does. That returns a copy of
+    x, and the graph drops it unless the copy is used.
+    """
+
+    def copy(x: Tensor, *rest: Any) -> Tensor:
+        check(x, *rest)
+        return x.clone()
+
+    path, schema = f"moda_dispatch::check_{name}", f"(Tensor x, {schema}) -> Tensor"
+    tags = (torch.Tag.cudagraph_unsafe,)
+    operator = torch.library.custom_op(path, copy, mutates_args=(), schema=schema, tags=tags)
+    operator.register_fake(lambda x, *_: torch.empty_like(x))
+
+    def checked(x: Tensor, *rest: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return operator(x, *rest)
+        check(x, *rest)
+        return x
+
+    return checked
+
+
 def sent(value: Tensor, device: torch.device) -> Tensor:
     """A CPU tensor on `device`, with no wait. The caller may then change theirs, even if pinned."""
     return value if device.type == "cpu" else value.clone().to(device, non_blocking=True)
@@ -172,15 +198,16 @@ def unread_offsets(
     if limit is not None:
         limit = integer(limit_name, limit, 0)
     if value.is_cpu:
-        check = _checked_offsets_op if torch.compiler.is_compiling() else _checked_offsets
-        return check(value, name, total, limit_name, limit).to(device, non_blocking=True)
+        value = _checked_offsets(value, name, total, limit_name, limit)
+        value = value.to(torch.int32, copy=True, memory_format=torch.contiguous_format)
+        return value.to(device, non_blocking=True)
     same_device(name, value, device)
     return value
 
 
-def _checked_offsets(
+def _check_offsets(
     value: Tensor, name: str, total: int, limit_name: str, limit: int | None
-) -> Tensor:
+) -> None:
     values = value.tolist()
     if values[0] != 0:
         raise ValueError(f"{name} must start at 0, got {values[0]}")
@@ -194,11 +221,8 @@ def _checked_offsets(
             )
     if values[-1] > total:
         raise ValueError(f"{name} must end within the {total} packed tokens, got {values[-1]}")
-    return value.to(torch.int32, copy=True, memory_format=torch.contiguous_format)
 
 
-# A graph cannot branch on values, but it can call an operator that does.
-_checked_offsets_op = torch.library.custom_op(
-    "moda_dispatch::checked_offsets", _checked_offsets, mutates_args=()
+_checked_offsets = reading_values(
+    "offsets", "str name, SymInt total, str limit_name, SymInt? limit", _check_offsets
 )
-_checked_offsets_op.register_fake(lambda value, *_: value.new_empty(value.shape, dtype=torch.int32))

@@ -1,5 +1,6 @@
 """Validates the MoDA functions' arguments and turns them into a `MoDACall`."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -88,6 +89,10 @@ def _with_masks(call: MoDACall, key_mask: Tensor | None, first_key: Tensor | Non
     return call._replace(key_mask=key_mask, first_key=first_key)
 
 
+def _needs_grad(inputs: Sequence[Any]) -> bool:
+    return torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in inputs)
+
+
 def _call(
     layouts: _Layouts,
     q: Tensor,
@@ -104,8 +109,12 @@ def _call(
     return_lse: bool = False,
     softcap: float | None = None,
     sinks: Tensor | None = None,
+    also_reads: Sequence[Any] = (),
 ) -> MoDACall:
-    """Checks the options that every layout takes."""
+    """Checks the options that every layout takes.
+
+    `also_reads` has whatever else the result depends on, such as a stream or a norm's weight.
+    """
     slots = _check_shapes(q, k, v, depth_k, depth_v, layouts)
     live = slots if current_depth is None else arguments.integer("current_depth", current_depth, 0)
     if live > slots:
@@ -134,11 +143,12 @@ def _call(
                 depth_k, depth_v = (x.narrow(-3, 0, live).to(dtype) for x in (depth_k, depth_v))
     if scale < _SMALLEST_SCALE:
         q, scale = _with_positive_scale(q, scale)
+    inputs = (q, k, v, depth_k, depth_v, depth_bias, sinks, *also_reads)
     return MoDACall(
         q, k, v, depth_k, depth_v, depth_bias,
         cu_seqlens_q=None, cu_seqlens_k=None, kv_start=None, kv_end=None, depth_chunk=1,
         current_depth=live, scale=scale, causal=causal, window=window, return_lse=return_lse,
-        softcap=softcap, sinks=sinks,
+        needs_grad=_needs_grad(inputs), softcap=softcap, sinks=sinks,
     )  # fmt: skip
 
 
@@ -261,7 +271,8 @@ def depth_call(
     arguments.tensor("depth_v", depth_v, layouts.depth_v)
     k = q.new_empty(*q.shape[:-3], 0, depth_k.shape[-2], q.shape[-1])
     v = q.new_empty(*q.shape[:-3], 0, depth_k.shape[-2], depth_v.shape[-1])
-    call = _call(layouts, q, k, v, depth_k, depth_v, causal=False, **options)
+    before = partial if isinstance(partial, (tuple, list)) else ()
+    call = _call(layouts, q, k, v, depth_k, depth_v, causal=False, also_reads=before, **options)
     if partial is not None:
         call = _with_partial(call, partial, layouts)
     return _as_batch(call, (*_Layouts._fields, "partial_out", "partial_lse")) if is_packed else call

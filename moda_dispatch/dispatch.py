@@ -120,8 +120,8 @@ class Registry:
         name, passed_over = self._choose(call, requested)
         if name is None:
             raise BackendUnavailable(f"no requested backend can run this call:{_list(passed_over)}")
-        if name == FALLBACK and call.q.is_cuda and FALLBACK not in requested:
-            self._warn_of_fallback(passed_over)
+        if name == FALLBACK and FALLBACK not in requested and not (call.q.is_cpu or call.q.is_meta):
+            self._warn_of_fallback(passed_over or {"triton": ["needs an NVIDIA or AMD GPU"]})
         return self.backends[name]
 
     def _warn_of_fallback(self, passed_over: dict[str, list[str]]) -> None:

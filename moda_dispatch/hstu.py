@@ -1,6 +1,5 @@
 """HSTU attention: the jagged SiLU attention of generative recommenders."""
 
-import torch
 from torch import Tensor
 
 from moda_backends.hstu.backends import TORCH, TRITON
@@ -74,8 +73,8 @@ def _check_shapes(q: Tensor, k: Tensor, v: Tensor, delta_q: bool) -> None:
         raise ValueError(f"H, D and Dv must be at least 1, got {heads}, {dim} and {v_dim}")
 
 
-def _fitting(offsets: Tensor, num_targets: Tensor | None, delta: int) -> Tensor:
-    """A copy of offsets on the CPU, once every sequence is known to hold its targets and delta."""
+def _check_lengths(offsets: Tensor, num_targets: Tensor | None, delta: int) -> None:
+    """Every sequence must hold its targets and delta."""
     lengths = offsets.diff()
     if len(short := (lengths < delta).nonzero()):
         raise ValueError(
@@ -89,11 +88,9 @@ def _fitting(offsets: Tensor, num_targets: Tensor | None, delta: int) -> Tensor:
                 f"{int(num_targets[bad[0]])} for the {int(lengths[bad[0]])} tokens of sequence "
                 f"{int(bad[0])}"
             )
-    return offsets.clone()
 
 
-_fitting_op = torch.library.custom_op("moda_dispatch::hstu_fitting", _fitting, mutates_args=())
-_fitting_op.register_fake(lambda offsets, *_: torch.empty_like(offsets))
+_fitting = arguments.reading_values("lengths", "Tensor? num_targets, SymInt delta", _check_lengths)
 
 
 def _bounds(
@@ -118,8 +115,7 @@ def _bounds(
             readable_targets, num_targets = num_targets, arguments.sent(num_targets, q.device)
         arguments.same_device("num_targets", num_targets, q.device)
     if offsets.is_cpu:
-        check = _fitting_op if torch.compiler.is_compiling() else _fitting
-        offsets = check(offsets, readable_targets, delta).to(q.device, non_blocking=True)
+        offsets = _fitting(offsets, readable_targets, delta).to(q.device, non_blocking=True)
     return offsets, num_targets, delta if delta_q else None
 
 

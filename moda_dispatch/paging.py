@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moda_backends.moda.call import MoDACall
+from moda_backends.moda.call import MoDACall, refuse_paged_backward
 from moda_backends.moda.pytorch.pages import key_ranges
 from moda_dispatch import arguments
 
@@ -22,20 +22,19 @@ def with_table(
         arguments.same_device(name, x, call.q.device)
     if call.k.shape[1] == 0:
         raise ValueError("with a block_table, k's page_size must be at least 1, got 0")
-    if call.needs_grad:
-        raise ValueError("block_table has no backward: call under torch.no_grad()")
     longest = None if longest is None else arguments.integer("max_seqlen_k", longest, 0)
     call = call._replace(block_table=table, kv_end=kv_end)
+    if call.needs_grad:
+        refuse_paged_backward(call)
     if not table.is_cpu:
         return call
-    check = _checked_op if torch.compiler.is_compiling() else _checked
     pages, size, _, _ = call.k.shape
-    return call._replace(kv_end=check(kv_end, table, key_ranges(call)[0], pages, size, longest))
+    return call._replace(kv_end=_checked(kv_end, table, key_ranges(call)[0], pages, size, longest))
 
 
-def _checked(
+def _check(
     kv_end: Tensor, table: Tensor, first: Tensor, all_pages: int, size: int, longest: int | None
-) -> Tensor:
+) -> None:
     room = table.shape[1] * size
     for row, length in enumerate(kv_end.tolist()):
         if not 0 <= length <= room:
@@ -55,9 +54,8 @@ def _checked(
             f"block_table[{row}, {entry}] must be one of k's {all_pages} pages, "
             f"got {int(table[row, entry])}"
         )
-    return kv_end.clone(memory_format=torch.contiguous_format)
 
 
-# A graph cannot branch on values, but it can call an operator that does.
-_checked_op = torch.library.custom_op("moda_dispatch::checked_table", _checked, mutates_args=())
-_checked_op.register_fake(lambda kv_end, *_: kv_end.new_empty(kv_end.shape))
+_checked = arguments.reading_values(
+    "table", "Tensor table, Tensor first, SymInt all_pages, SymInt size, SymInt? longest", _check
+)

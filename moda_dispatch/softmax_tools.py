@@ -31,7 +31,7 @@ def merge_attention(
     """Joins the same queries' results over two disjoint sets of keys into one (out, lse).
 
     Takes out [B, Tq, Hq, Dv] with lse [B, Hq, Tq], or their packed forms. Where one side's lse is
-    -inf, its out is ignored and the result is the other side's.
+    infinite, which is how kernels say that a query saw no key, the result is the other side's.
     """
     batch = () if isinstance(out_a, Tensor) and out_a.ndim == 3 else ("B",)
     out_layout, lse_layout = (*batch, "Tq", "Hq", "Dv"), (*batch, "Hq", "Tq")
@@ -47,6 +47,7 @@ def merge_attention(
 
     wide = wide_dtype(dtype)
     sides = torch.stack([lse_a.to(wide), lse_b.to(wide)], -1)
+    sides = sides.masked_fill(sides.isposinf(), -math.inf)  # as flash-attn 2 gives
     weights, lse = _softmax(sides)
     weights, empty = weights.transpose(-2, -3), sides.isneginf().transpose(-2, -3)
     out = out_a.masked_fill(empty[..., :1], 0) * weights[..., :1]

@@ -141,6 +141,12 @@ def test_fallback_warns_once_and_only_on_a_gpu():
     assert all("float64" in str(x.message) and x.filename == __file__ for x in ours)
 
 
+def test_other_accelerators_get_the_warning_too():
+    call = validated(ARGS)._replace(q=mock.Mock(is_cpu=False, is_cuda=False, is_meta=False))
+    with pytest.warns(RuntimeWarning, match="needs an NVIDIA or AMD GPU"):
+        assert moda.REGISTRY.select(call, "auto").name == "torch"
+
+
 def test_a_registered_backend_runs_and_can_object():
     def objections(call):
         if call.causal:
@@ -228,6 +234,13 @@ def test_a_triton_that_cannot_build_is_an_objection(version, message, monkeypatc
     monkeypatch.setenv("CC", "no-such-compiler")
     reason = support._driver_objection(version)
     assert message in reason and "apt install gcc" in reason
+
+
+def test_on_windows_triton_finds_its_own_compiler(monkeypatch):
+    monkeypatch.setattr("triton.runtime.driver", mock.Mock())
+    monkeypatch.setenv("CC", "no-such-compiler")
+    monkeypatch.setattr(support, "sys", mock.Mock(platform="win32"))
+    assert support._driver_objection((3, 6)) is None
 
 
 @needs_gpu

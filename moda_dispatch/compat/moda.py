@@ -4,6 +4,7 @@ With G = `moda_group_num`, q and out are [B, T * G, H, D], `cached_k` and `cache
 [B, T * L, H, D], and lse is [B, T * G, H] in base 2. Tile arguments are accepted and ignored.
 """
 
+import functools
 import math
 import warnings
 from typing import Any
@@ -87,7 +88,7 @@ def _attend(
     return out.contiguous(), lse.contiguous() / math.log(2)
 
 
-def parallel_moda(
+def parallel_moda_v17(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -119,7 +120,12 @@ def parallel_moda(
     return _attend(q, (k, v), cached_k, cached_v, *layout, scale=scale, **options)
 
 
-parallel_moda_v17 = parallel_moda
+@functools.wraps(parallel_moda_v17, assigned=())  # for its signature
+def parallel_moda(*args: Any, **kwargs: Any) -> Any:
+    """`parallel_moda_v17`, whose 15th argument is a tile size in the original of this name."""
+    if len(args) > 14:
+        raise TypeError("pass current_depth and the tile arguments of parallel_moda by keyword")
+    return parallel_moda_v17(*args, **kwargs)
 
 
 def parallel_moda_chunk_visible(

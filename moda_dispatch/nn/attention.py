@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from moda_backends.core import private
 from moda_backends.stream.call import UNCHANGED
 from moda_dispatch import arguments
 from moda_dispatch.nn import sharding
@@ -20,6 +21,11 @@ from moda_dispatch.nn.heads import (
 )
 from moda_dispatch.nn.rotary import Rotation, checked_theta, packed_positions
 from moda_dispatch.nn.stream import DepthStream, attend_and_append, attend_then_append
+
+DROPPED = (
+    "a hook on {} dropped the depth stream. A pre-hook must return (x, *args[1:]), and a hook "
+    "(x, *output[1:])."
+)
 
 
 def _check_kinds(rotation: object, cache: object, context_parallel: object) -> None:
@@ -51,7 +57,19 @@ class Observable(nn.Module):
         super().__setstate__(state | {"_observer": None})  # Release 0.1.0 saved it.
 
 
-class MoDAttention(Observable):
+class KeepsStream(nn.Module):
+    """A layer whose hooks cannot drop the stream: a lone result would unpack into its samples."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        result = super().__call__(*args, **kwargs)
+        given = args[1] if len(args) > 1 else kwargs.get("stream")
+        is_whole = isinstance(result, (tuple, list)) and len(result) > 1 and result[1] is not None
+        if given is not None and not is_whole and private.has_hooks(self):
+            raise TypeError(DROPPED.format(type(self).__name__))
+        return result
+
+
+class MoDAttention(Observable, KeepsStream):
     """Attends to the sequence and to the stream's slots, then adds its keys and values as a slot.
 
     Args:
@@ -274,6 +292,7 @@ class MoDAttention(Observable):
             out, _ = attend(DepthStream.empty(0), q, k, v, **options)
         elif cache is not None:
             out, stream = attend_then_append(stream, q, k, v, slot, **options)
+            out = cache._compare(out, stream)
         else:
             out, stream = attend(stream, q, k, v, **options)
             stream = DepthStream.append(stream, *slot)

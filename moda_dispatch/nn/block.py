@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from moda_dispatch import arguments
 from moda_dispatch.nn import sharding
-from moda_dispatch.nn.attention import MoDAttention
+from moda_dispatch.nn.attention import DROPPED, KeepsStream, MoDAttention
 from moda_dispatch.nn.cache import KVCache
 from moda_dispatch.nn.context_parallel import ContextParallel
 from moda_dispatch.nn.heads import HeadNorm, fused_transform, norm_and_rotate, on_own_heads
@@ -63,7 +63,7 @@ class SwiGLU(nn.Module):
         return out
 
 
-class MoDABlock(nn.Module):
+class MoDABlock(KeepsStream):
     """Attention and a feed-forward network (FFN), each with a residual and an RMS norm.
 
     It writes one slot to the stream, or two with `ffn_slot`.
@@ -164,7 +164,7 @@ class MoDABlock(nn.Module):
         if rotation is None:
             attention._refuse_default_rotation(first_key)
             rotation = attention.default_rotation(x, cu_seqlens, kv_start, cache, context_parallel)
-        out, stream = attention(
+        result = attention(
             x if self.post_norm else self.attention_norm(x),
             stream,
             rotation=rotation,
@@ -175,6 +175,9 @@ class MoDABlock(nn.Module):
             context_parallel=context_parallel,
             **masks,
         )
+        if isinstance(result, Tensor):
+            raise TypeError(DROPPED.format(type(attention).__name__))
+        out, stream = result
         x = self.attention_norm(x + out) if self.post_norm else x + out
 
         ffn_input = x if self.post_norm else self.ffn_norm(x)

@@ -1,12 +1,14 @@
 """Keeps a layer's sequence keys and values between steps of generation."""
 
 import copy
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from moda_backends.core import private
+from moda_backends.core.tensors import is_capturing
 from moda_backends.stream import store
 from moda_dispatch import arguments
 
@@ -17,16 +19,24 @@ def _is_writable(memory: Tensor) -> bool:
     return torch.is_inference_mode_enabled() or not memory.is_inference()
 
 
-def _is_capturing(x: Tensor) -> bool:
-    if not x.is_cuda or torch.compiler.is_compiling():
-        return False
-    return torch.cuda.is_current_stream_capturing()
-
-
 def _check_step(k: Tensor, v: Tensor) -> None:
     arguments.keys_and_values(k, v, ("B", "T", "Hkv", "D"))
     if torch.is_grad_enabled() and (k.requires_grad or v.requires_grad):
         raise RuntimeError("a KVCache keeps no gradients: use it under torch.no_grad()")
+
+
+def _check_in_step(_: Tensor, stream: Tensor, length: int) -> None:
+    buffer = store.slots_of(stream).buffer
+    if buffer.cached is None:
+        buffer.cached = length
+    elif buffer.cached != length:
+        raise ValueError(
+            f"the caches' lengths differ: this layer's has {length} tokens now, and an earlier "
+            f"one's {buffer.cached}. To repeat a step that failed, set every `length` back first."
+        )
+
+
+_in_step = arguments.reading_values("caches", "Tensor stream, SymInt length", _check_in_step)
 
 
 class KVCache:
@@ -54,10 +64,28 @@ class KVCache:
 
     @property
     def length(self) -> int:
-        return self._length + int(self._added) if self._in_graph else self._length
+        """The tokens that it holds. Setting it to fewer rewinds the cache."""
+        if not self._in_graph:
+            return self._length
+        assert self._memory is not None
+        if (length := self._length + int(self._added)) > (room := self._memory.shape[2]):
+            raise ValueError(
+                f"a CUDA graph added {length} tokens to a KVCache with room for {room}, so the "
+                "steps past those gave NaN. Make it with enough `reserve`, or rewind it."
+            )
+        return length
 
     @length.setter
     def length(self, length: int) -> None:
+        held = self._length
+        if self._in_graph and self._memory is not None:
+            held += int(self._added)
+            held = held if held <= self._memory.shape[2] else self._memory.shape[2] - 1
+        if (length := arguments.integer("length", length, 0)) > held:
+            raise ValueError(f"length can only rewind: this KVCache holds {held}, got {length}")
+        self._move_to(length)
+
+    def _move_to(self, length: int) -> None:
         if self._in_graph:
             self._added.data.fill_(length - self._length)
         else:
@@ -108,9 +136,17 @@ class KVCache:
                 "pass the same one at every step"
             )
 
+    def _compare(self, out: Tensor, stream: Any) -> Tensor:
+        """Returns a step's `out`, if the layers that share its stream hold as many tokens."""
+        if self._in_graph and is_capturing(out):
+            return out
+        is_traceable = not (torch.compiler.is_compiling() and out.requires_grad)
+        has_slots = isinstance(stream, Tensor) and not store.is_empty(stream)
+        return _in_step(out, stream, self.length) if has_slots and is_traceable else out
+
     def _joins_graph(self, x: Tensor) -> bool:
         has_own_memory = type(self).extend is KVCache.extend
-        return _is_capturing(x) and self._length > 0 and has_own_memory
+        return is_capturing(x) and self._length > 0 and has_own_memory
 
     def _positions(self, x: Tensor, tokens: int) -> Tensor:
         """Of the next tokens."""
@@ -126,24 +162,30 @@ class KVCache:
         _check_step(k, v)
         batch, tokens, _, _ = k.shape
         memory = self._room_for(k, self._length + tokens, may_grow=False)
-        positions = self._positions(k, tokens)
+        # A replay cannot raise, and a write past the end would stop the GPU. So it writes NaN.
+        wanted = self._positions(k, tokens)
+        positions = wanted.clamp(max=memory.shape[2] - 1)
         memory[0].index_copy_(1, positions, k)
-        memory[1].index_copy_(1, positions, v)
+        memory[1].index_copy_(1, positions, v.where((wanted == positions).all(), math.nan))
         self._in_graph = True
         self._added.data.add_(tokens)
         return memory[0], memory[1], {"kv_end": self._added.expand(batch) + self._length}
 
     def extend(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        """Adds [B, T, Hkv, D] keys and values, and returns all of them so far.
-
-        Their number is part of their shape, so a CUDA graph of this call repeats the same step.
-        """
+        """Adds [B, T, Hkv, D] keys and values, and returns all of them so far."""
         _check_step(k, v)
+        if is_capturing(k) and self._length:
+            raise RuntimeError(
+                "a CUDA graph of KVCache.extend would write to the same place at every replay, "
+                "since the number of keys is part of their shape. Capture MoDAttention's step, or "
+                "keep the keys in a tensor of your own and pass kv_end."
+            )
         start = self.length
         end = start + k.shape[1]
         memory = self._room_for(k, end, may_grow=not self._in_graph)
         memory[0, :, start:end], memory[1, :, start:end] = k, v
-        self._memory, self.length = memory, end
+        self._memory = memory
+        self._move_to(end)
         return memory[0, :, :end], memory[1, :, :end]
 
     def _room_for(self, k: Tensor, end: int, may_grow: bool) -> Tensor:

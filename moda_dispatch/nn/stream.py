@@ -10,8 +10,8 @@ from moda_backends.stream import operators, store
 from moda_backends.stream.call import UNCHANGED, Choice, QueryNorm, Slot, Transform
 from moda_dispatch import arguments, checks, moda
 from moda_dispatch.nn.plain_stream import PlainStream
-from moda_dispatch.nn.plans import Checked, planned
 
+Checked = tuple[MoDACall, MoDABackend]
 _SLOT = ("B", "T", "Hkv", "D")
 _SLOTS = ("B", "T", "L", "Hkv", "D")
 _NO_NORM = QueryNorm(None, 0.0)
@@ -104,7 +104,7 @@ class DepthStream:
             q, k, v, causal=causal, scale=scale, window=window, kv_start=kv_start, kv_end=kv_end,
             key_mask=key_mask, first_key=first_key, cu_seqlens=cu_seqlens, depth_chunk=depth_chunk,
             depth_bias=depth_bias, softcap=softcap, sinks=sinks, cu_seqlens_k=cu_seqlens_k,
-            block_table=block_table,
+            block_table=block_table, also_reads=(stream,),
         )  # fmt: skip
         if isinstance(stream, PlainStream) and stream.slots is not None:
             keys, values = stream.slots.unbind(3)
@@ -157,7 +157,8 @@ def attend_and_append(
     q and k first go through their transforms, which share a rotation. Returns None if the backend
     is a user's own, or the stream a plain one.
     """
-    if (checked := planned(_checked_layer, stream, q, k, v, backend, options)) is None:
+    options["also_reads"] = stream, q_by.weight, k_by.weight
+    if (checked := _checked_layer(stream, q, k, v, backend, options)) is None:
         return None
     call, chosen = checked
     choice, norm = Choice(chosen.name, 0, True), QueryNorm(q_by.weight, q_by.eps)
@@ -184,7 +185,7 @@ def attend_then_append(
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """`attend`, then `append` of another k and v, such as a cache's newest."""
     is_inference = not torch.compiler.is_compiling() and not torch.is_grad_enabled()
-    if is_inference and (step := planned(_checked_step, stream, q, k, v, backend, options, *slot)):
+    if is_inference and (step := _checked_step(stream, q, k, v, backend, options, *slot)):
         new = Slot(*slot) if slot[0].ndim == 4 else Slot(slot[0][None], slot[1][None])
         if result := operators.step(stream, *step, new):
             return result if options["cu_seqlens"] is None else (result[0].squeeze(0), result[1])

@@ -131,6 +131,12 @@ def test_positional_order():
         assert names(function) == f"{shared} {flags} customized_BT customized_BS"
 
 
+def test_a_tile_size_cannot_pass_for_current_depth():
+    flags = (1, True, False, False, True, False)
+    with pytest.raises(TypeError, match="tile arguments of parallel_moda by keyword"):
+        compat.parallel_moda(X, X, X, None, X, X, None, None, *flags, 1)
+
+
 def test_v17_as_the_original_s_deit_calls_it():
     args = replace(SMALL, causal=False, slots=8, current_depth=3).arguments()
     Expected(args).check(through(compat.parallel_moda_v17, args, is_causal=False, current_depth=3))

@@ -226,8 +226,8 @@ def test_the_graph_lets_go_of_a_buffer_with_spare_slots():
 
 
 def test_overwriting_a_live_slot_is_an_error():
-    # On the CPU, because a failed assertion on a GPU ends the process's use of it.
-    out = layers_over_one_buffer(moda_attention, torch.randn(1, 9, 4, 8, requires_grad=True), True)
+    x = torch.randn(1, 9, 4, 8, device=DEVICE, requires_grad=True)
+    out = layers_over_one_buffer(moda_attention, x, True)
     with pytest.raises(RuntimeError, match=r"current_depth slots .* were overwritten"):
         out.sum().backward()
 

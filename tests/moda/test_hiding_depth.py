@@ -1,5 +1,7 @@
 """The depth part inside the sequence kernels, and beside any engine."""
 
+import gc
+import time
 from dataclasses import replace
 from unittest import mock
 
@@ -218,3 +220,36 @@ def test_blocks_add_the_two_parts_of_dq(overlapping):
     )
     models.assert_same(got, expected, 1e-4)
     assert overlapping.call_count == 4
+
+
+@needs_gpu
+@engines
+def test_an_overlap_that_runs_out_of_memory_keeps_none(backend, overlapping, monkeypatch):
+    args = replace(SMALL, slots=64).arguments()
+    skip_if_it_objects(backend, args)
+    together = overlapping._mock_wraps
+
+    def step():
+        torch.autograd.grad(moda_attention(**args, backend=backend).sum(), args["depth_k"])
+
+    def allocated():
+        time.sleep(0.2)  # Autograd's thread holds its last results until it gets Python's lock.
+        gc.collect()
+        return torch.cuda.memory_allocated()
+
+    def failing(call, costs, depth_part, sequence_part):
+        def too_large():
+            return call.q.new_empty(2**45) if len(parts) == fails_at else sequence_part()
+
+        parts.append(None)
+        return together(call, costs, depth_part, too_large)
+
+    monkeypatch.setattr(overlap, "_together", failing)
+    parts, fails_at = [], 0
+    step()
+    before = allocated()
+    for fails_at in (1, 2):  # noqa: B007 (the forward, then the backward)
+        parts = []
+        with pytest.raises(torch.OutOfMemoryError):
+            step()
+        assert allocated() == before

@@ -2,12 +2,16 @@
 
 import itertools
 import math
+from unittest import mock
 
 import pytest
 import torch
+import torch.nn.functional as F
 
+from moda_backends.moda.pytorch import chunked
 from moda_dispatch import moda_attention, moda_attention_varlen
 from moda_dispatch.moda import REGISTRY
+from moda_dispatch.nn import DepthStream
 from tests.harness import (
     DEVICE,
     OWN_BACKENDS,
@@ -168,3 +172,37 @@ def test_a_cuda_graph_follows_new_tables_and_lengths(backend):
             static[name].copy_(x)
     graph.replay()
     Expected(args).check({"out": out, "lse": lse})
+
+
+@pytest.mark.parametrize("on_pages", [True, False])
+def test_the_torch_backend_pays_for_keys_and_not_for_room(on_pages):
+    args = frozen(Case(batch=32, tq=1, tk=20, kv_end=(20,) * 32, shown=0.7))
+    roomy, room = paged(args, 16) if on_pages else dict(args), 2048 * 16
+    roomy["key_mask"] = F.pad(args["key_mask"], (0, room - 20))
+    if on_pages:
+        roomy["block_table"] = F.pad(roomy["block_table"], (0, 2046), value=-1)
+    else:
+        roomy |= {x: args[x][:1].new_empty(1, room, 2, 64).expand(32, -1, -1, -1) for x in "kv"}
+        for name in "kv":
+            roomy[name][0, :20] = args[name][0]
+            args[name] = args[name][:1].expand(32, -1, -1, -1)
+    with mock.patch.object(chunked, "_Problem", wraps=chunked._Problem) as problem:
+        Expected(args).check(run("torch", roomy))
+    assert problem.call_args.args[0].k.shape[1] <= 32
+
+
+@pytest.mark.parametrize("backend", OWN_BACKENDS)
+def test_a_gradient_for_the_stream_alone_is_refused(backend):
+    args = paged(frozen(DECODE), 16)
+    stream = DepthStream.from_slots(args["depth_k"].requires_grad_(), args["depth_v"], 3)
+    given = {name: args[name] for name in ("q", "k", "v", "block_table", "kv_end")}
+    with pytest.raises(ValueError, match="block_table has no backward"):
+        DepthStream.attend(stream, **given, backend=backend)
+
+
+@pytest.mark.parametrize("backend", OWN_BACKENDS)
+def test_so_is_one_that_a_traced_call_did_not_expect(backend):
+    call = validated(paged(frozen(DECODE), 16))
+    out, _ = REGISTRY.backends[backend].run(call._replace(q=call.q.requires_grad_()))
+    with pytest.raises(ValueError, match="block_table has no backward"):
+        out.sum().backward()

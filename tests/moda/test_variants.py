@@ -43,9 +43,10 @@ def test_merging_the_two_parts_is_moda(backend, tk, live, packed):
     Expected(args).check(differentiate(merged, args, torch.float32))
 
 
-def test_merge_ignores_what_an_empty_side_holds():
+@pytest.mark.parametrize("nothing", [-math.inf, math.inf])
+def test_merge_ignores_what_an_empty_side_holds(nothing):
     out, lse = torch.randn(1, 3, 2, 4).half(), torch.randn(1, 2, 3, requires_grad=True)
-    empty = torch.full_like(out, math.nan), torch.full_like(lse, -math.inf)
+    empty = torch.full_like(out, math.nan), torch.full_like(lse, nothing)
     merged = merge_attention(*empty, out, lse)
     assert torch.equal(merged[0], out) and torch.equal(merged[1], lse)
     assert torch.autograd.grad(merged[0].sum() + merged[1].sum(), lse)[0].isfinite().all()

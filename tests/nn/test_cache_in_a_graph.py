@@ -19,7 +19,7 @@ def captured(step, x, caches):
             out = step(x)
         return lambda new: (x.copy_(new), graph.replay(), out.clone())[-1]
     lengths = [cache.length for cache in caches]
-    with mock.patch("moda_dispatch.nn.cache._is_capturing", lambda _: True):
+    with mock.patch("moda_dispatch.nn.cache.is_capturing", lambda _: True):
         trace = make_fx(lambda x: step(x))(x)
     for cache, length in zip(caches, lengths, strict=True):
         cache.length = length  # Unlike a capture, tracing ran the step.
@@ -66,3 +66,24 @@ def test_it_cannot_grow_in_a_graph():
     with pytest.raises(ValueError, match="enough `reserve`"):
         step(x[:, 4:])
     assert caches[0].length == 4
+
+
+@torch.no_grad()
+def test_replays_past_the_reserve_give_nan_and_can_be_rewound():
+    step, x, caches, expected = prefilled(6)
+    replay = captured(step, x[:, :1].clone(), caches)
+    finite = [bool(replay(x[:, token, None]).isfinite().all()) for token in range(4, 8)]
+    assert finite == [True, True, False, False]
+    with pytest.raises(ValueError, match="added 8 tokens to a KVCache with room for 6"):
+        step(x[:, :1])
+    for cache in caches:
+        cache.length = 5
+    models.assert_same(replay(x[:, 5:6]), expected[:, 5:6])
+
+
+@torch.no_grad()
+def test_extend_cannot_be_captured():
+    k, cache = torch.zeros(1, 1, 1, 8, device=DEVICE), KVCache(4)
+    cache.extend(k, k)
+    with pytest.raises(RuntimeError, match="the same place at every replay"):
+        captured(lambda k: cache.extend(k, k), k, [cache])

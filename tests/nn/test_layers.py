@@ -344,3 +344,52 @@ def test_a_step_with_no_gradient_equals_one_through_the_operators(slot_bits, nar
     with mock.patch.object(operators, "_step", wraps=operators._step) as step:
         torch.testing.assert_close(generate(False), generate(True), rtol=0, atol=0)
     assert step.call_count == 2 * (len(stack) - 1)
+
+
+@pytest.mark.parametrize("compile_", [False, True])
+@torch.no_grad()
+def test_a_step_that_was_interrupted_cannot_be_repeated_until_the_caches_are_rewound(compile_):
+    torch.compiler.reset()
+    stack = models.blocks()
+    x, caches = models.tokens(2, 6, like=stack), [KVCache() for _ in stack]
+    run = [torch.compile(b, backend="aot_eager", fullgraph=True) if compile_ else b for b in stack]
+    with torch._dynamo.config.patch(recompile_limit=64):
+        generate(run, x[:, :5], [5], caches)
+        generate(run[:2], x[:, 5:], [1], caches[:2])
+        with pytest.raises(ValueError, match="the caches' lengths differ"):
+            generate(run, x[:, 5:], [1], caches)
+        for cache in caches:
+            cache.length = 5
+        assert_same(generate(run, x[:, 5:], [1], caches), concatenated(stack, x)[:, 5:])
+
+
+@pytest.mark.parametrize("length", [20, 9, -3])
+def test_a_cache_can_only_be_rewound(length):
+    cache = KVCache(32)
+    cache.extend(*torch.ones(2, 1, 8, 1, 4))
+    with pytest.raises(ValueError, match=f"length .* got {length}"):
+        cache.length = length
+    assert cache.length == 8
+
+
+HOOKS = {
+    "pre-hook": lambda layer: layer.register_forward_pre_hook(lambda _, args: args[0]),
+    "hook": lambda layer: layer.register_forward_hook(lambda _, __, out: out[0]),
+    "hook of one": lambda layer: layer.register_forward_hook(lambda _, __, out: out[:1]),
+}
+
+
+@pytest.mark.parametrize("hook", HOOKS)
+@pytest.mark.parametrize("part", ["1", "1.attention"])
+def test_a_hook_that_drops_the_stream_is_refused(hook, part):
+    stack = models.blocks(3)
+    HOOKS[hook](stack.get_submodule(part))
+    with pytest.raises(TypeError, match="dropped the depth stream"):
+        streamed(stack, models.tokens(2, 5, like=stack))
+
+
+def test_with_no_stream_a_lone_result_still_cannot_pass_for_a_pair():
+    block = MoDABlock(32, 4)
+    HOOKS["hook"](block.attention)
+    with pytest.raises(TypeError, match="dropped the depth stream"):
+        block(X)

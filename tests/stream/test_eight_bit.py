@@ -61,6 +61,21 @@ def test_rounding_hides_no_nan_or_inf(write, bad):
     assert finite == [[False, True], [True, False]]
 
 
+@either_writer
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, HALF], ids=str)
+def test_the_largest_number_stays_finite(write, dtype):
+    k = torch.full((1, 1, 1, 8), torch.finfo(dtype).max, dtype=dtype, device=DEVICE)
+    torch.testing.assert_close(write(k, -k), [k, -k], rtol=1 / 254, atol=0)
+
+
+@pytest.mark.parametrize("backend", BACKENDS[:2])
+def test_so_does_attention_to_it(backend):
+    q = torch.zeros(1, 1, 1, 16, dtype=torch.float16, device=DEVICE)
+    stream = DepthStream.append(DepthStream.empty(1, slot_bits=8), q + 65504, q + 65504)
+    out, _ = DepthStream.attend(stream, q, q, q, backend=backend)
+    torch.testing.assert_close(out, q + 65504 / 2, rtol=1 / 254, atol=0)
+
+
 def test_the_slots_take_half_the_memory():
     k = torch.ones(1, 3, 2, 64, dtype=torch.bfloat16)
     buffer = store.slots_of(DepthStream.append(DepthStream.empty(4, slot_bits=8), k, k)).buffer

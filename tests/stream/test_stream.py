@@ -99,6 +99,19 @@ def test_frozen_layers(frozen, call):
     assert_same(gradients(stack, x, lambda: loss_of(streamed(stack, x, call))), expected)
 
 
+@pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
+def test_a_frozen_block_in_a_reentrant_checkpoint():
+    stack = models.blocks()
+    stack[0].requires_grad_(False)
+    x = models.tokens(2, 7, like=stack).detach()
+
+    def call(block, *args):
+        return (checkpointed(True) if block is stack[0] else models.directly)(block, *args)
+
+    expected = gradients(stack, x, lambda: loss_of(concatenated(stack, x)))
+    assert_same(gradients(stack, x, lambda: loss_of(streamed(stack, x, call))), expected)
+
+
 def test_first_layers_under_no_grad():
     stack = models.blocks()
     x = models.tokens(2, 7, like=stack).detach()

@@ -25,6 +25,13 @@ def wide_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
+def is_capturing(x: Tensor) -> bool:
+    """Whether work on this tensor goes into a CUDA graph, so that nothing can wait for it."""
+    if not x.is_cuda or torch.compiler.is_compiling():
+        return False
+    return torch.cuda.is_current_stream_capturing()
+
+
 def valid_offsets(offsets: Tensor, total: int) -> Tensor:
     """Forces offsets to start at 0, never fall and stay within `total`, without reading them."""
     return torch.nn.functional.pad(offsets[1:].clamp(0, total).cummax(0).values, (1, 0))

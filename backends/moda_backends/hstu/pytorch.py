@@ -7,7 +7,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from moda_backends.core.tensors import CPU_LOGITS, GPU_LOGITS, valid_offsets, wide_dtype
+from moda_backends.core.tensors import (
+    CPU_LOGITS,
+    GPU_LOGITS,
+    is_capturing,
+    valid_offsets,
+    wide_dtype,
+)
 from moda_backends.hstu.call import HSTUCall
 
 # Rows of different sequences waste their products with each other's keys.
@@ -59,8 +65,7 @@ def _chunks(call: HSTUCall, sight: _Sight) -> Iterator[tuple[slice, slice]]:
     queries, heads, _ = call.q.shape
     most_rows, budget = (CPU_ROWS, CPU_LOGITS) if call.q.is_cpu else (GPU_ROWS, GPU_LOGITS)
     # Reading the bounds waits for a GPU, which a graph cannot; there, a chunk meets every key.
-    capturing = call.q.is_cuda and torch.cuda.is_current_stream_capturing()
-    if capturing:
+    if is_capturing(call.q):
         low, high = (torch.full((queries,), key, device="cpu") for key in (0, call.k.shape[0]))
     else:
         low, high = torch.stack((sight.low, torch.maximum(sight.high, sight.own + 1))).cpu()

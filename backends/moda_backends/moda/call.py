@@ -39,6 +39,7 @@ class MoDACall(NamedTuple):
     window: int | None
     depth_chunk: int
     return_lse: bool
+    needs_grad: bool  # whether a backward may follow, even if only for a tensor that is not here
     softcap: float | None = None  # positive
     sinks: Differentiable | None = None  # [Hq]
     key_mask: Tensor | None = None  # [B, Tk], bool
@@ -81,12 +82,6 @@ class MoDACall(NamedTuple):
     @property
     def lse_dtype(self) -> torch.dtype:
         return wide_dtype(self.q.dtype)
-
-    @property
-    def needs_grad(self) -> bool:
-        inputs = [self.q, self.k, self.v, self.depth_k, self.depth_v, self.depth_bias, self.sinks]
-        inputs += [self.partial_out, self.partial_lse]
-        return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs)
 
     @property
     def reach(self) -> tuple[int, int]:
@@ -167,6 +162,11 @@ def empty_results(call: MoDACall) -> tuple[Tensor, Tensor]:
 def empty_grads(call: MoDACall) -> tuple[Tensor, Tensor, Tensor]:
     q, k, v = call.q, call.k, call.v
     return q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
+
+
+def refuse_paged_backward(call: MoDACall) -> None:
+    if call.block_table is not None:
+        raise ValueError("block_table has no backward: call under torch.no_grad()")
 
 
 def per_head_grads(call: MoDACall) -> dict[str, Tensor]:

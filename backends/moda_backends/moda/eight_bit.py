@@ -23,7 +23,11 @@ def holds(call: Any) -> bool:
 def encode(k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
     """From [..., D] each, returns words of [..., D] and scales of [..., 1]."""
     both = torch.stack((k, v), -1).float()
-    scales = both.abs().amax(-2).bfloat16()  # It rounds by under half a step, so nothing clips.
+    largest = both.abs().amax(-2)
+    # Rounding moves a scale by under half a step, so nothing clips. It must stay finite in k's
+    # dtype, so the limit is the last bfloat16 that is.
+    limit = 65280.0 if k.dtype == torch.float16 else torch.finfo(torch.bfloat16).max
+    scales = torch.where(largest.isinf(), largest, largest.clamp(max=limit)).bfloat16()
     steps = (both / scales[..., None, :] * LARGEST).round_().nan_to_num_(0, 0, 0)
     key, value = steps.clamp_(-LARGEST, LARGEST).short().unbind(-1)
     words = key.abs() | key & -0x8000 | value.abs() << 8 | value >> 8 & 0x80

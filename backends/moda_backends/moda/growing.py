@@ -5,13 +5,16 @@ spare slots is saved out of its sight, and if it was written to, the backward fi
 forward still gives the same bits. This is for eager mode only: elsewhere autograd's refusal stands.
 """
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from moda_backends.core import private
+from moda_backends.core.tensors import is_capturing
+from moda_backends.core.wiring import Backprop
 from moda_backends.moda.call import MoDACall
 
 _CHANGED = (
@@ -41,10 +44,17 @@ def unwatch(call: MoDACall) -> tuple[MoDACall, Versions]:
     return call._replace(depth_k=keys.data, depth_v=values.data), versions
 
 
-def verify(
-    versions: Versions, call: MoDACall, results: Sequence[Tensor], forward: Callable[..., Any]
-) -> None:
-    if any(private.version(x) != version for x, version in versions) and call.current_depth:
-        for before, now in zip(results, forward(call), strict=True):
-            bits = _SAME_SIZE_INTEGER[before.itemsize]
-            private.assert_on_device((before.view(bits) == now.view(bits)).all(), _CHANGED)
+def verified(
+    versions: Versions, call: MoDACall, backprop: Backprop, forward: Callable[..., Any]
+) -> Backprop:
+    """It waits for a GPU, since an assertion there would end the process's use of it."""
+    if all(private.version(x) == version for x, version in versions) or not call.current_depth:
+        return backprop
+    bits = [x.view(_SAME_SIZE_INTEGER[x.itemsize]) for x in (*backprop.results, *forward(call))]
+    same = (bits[0] == bits[2]).all() & (bits[1] == bits[3]).all()
+    if is_capturing(same):  # A replay cannot raise.
+        dout, dlse = backprop.dresults
+        return backprop._replace(dresults=(dout.where(same, math.nan), dlse))
+    if not same.is_meta and not same:
+        raise RuntimeError(_CHANGED)
+    return backprop

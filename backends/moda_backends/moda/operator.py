@@ -16,6 +16,7 @@ from moda_backends.moda.call import (
     Upstream,
     empty_results,
     per_head_grads,
+    refuse_paged_backward,
 )
 
 
@@ -45,6 +46,7 @@ def _partial_grads(out: Tensor, lse: Tensor, upstream: Upstream) -> Grads:
 
 
 def _backward(passes: Passes, call: MoDACall, upstream: Upstream, of_slots: bool) -> Grads:
+    refuse_paged_backward(call)  # A traced program can be run with other inputs than it was shown.
     grads = _depth_grads(call, of_slots)
     buffers = grads.get("depth_k"), grads.get("depth_v"), grads.get("depth_bias")
     depth = DepthGrads(*buffers, sinks=grads.get("sinks"))
@@ -94,5 +96,5 @@ class MoDA(Operator):
 
     def differentiate(self, ctx: Any, backprop: Backprop, call: MoDACall) -> Grads:
         if ctx.versions:
-            growing.verify(ctx.versions, call, backprop.results, self)
+            backprop = growing.verified(ctx.versions, call, backprop, self)
         return super().differentiate(ctx, backprop, call)

@@ -101,7 +101,7 @@ class Buffer:
     def __init__(self, like: Tensor, shape: tuple[int, ...], in_eight_bits: bool) -> None:
         self.shape, self.dtype, self.device = shape, like.dtype, like.device
         self.memory, self.filled = Memory.empty(like, shape, in_eight_bits), 0
-        self.plans: list[Any] = []  # what the layers that share it have worked out for each other
+        self.cached: int | None = None  # the tokens in the cache of each layer that shares it
         self.recomputed = private.in_backward()
         self.cuda_stream = current_cuda_stream(like.device)
         self._nans: list[torch.UntypedStorage] = []

@@ -9,6 +9,7 @@ A stream with no slots has no shape yet. Its handle is an ordinary tensor of sha
 in int8 if the slots are to have 8 bits.
 """
 
+import inspect
 import threading
 from typing import Any, NamedTuple
 
@@ -28,7 +29,7 @@ _LOST = (
 _UNTRACKED = (
     "this DepthStream was written inside a reentrant checkpoint or another autograd.Function that "
     "does not track it, so its gradients would be lost. Give the checkpointed function the stream "
-    "as a positional argument, return the new one directly, and let its input require a gradient."
+    "as a positional argument, and return the new one directly."
 )
 REPLACED = (
     "a checkpoint recomputed a layer on a DepthStream that is not the stream that the forward saw. "
@@ -80,9 +81,19 @@ def kept_by(saved: Tensor) -> Any:
     return state
 
 
+def _may_need_gradients() -> bool:
+    """False if no input of the autograd Functions that are running needs one: a frozen layer."""
+    needs, frame = [], inspect.currentframe()
+    while frame is not None:
+        if frame.f_code.co_name == "forward" and frame.f_code.co_varnames[:1] == ("ctx",):
+            needs.append(any(frame.f_locals["ctx"].needs_input_grad))
+        frame = frame.f_back
+    return any(needs) or not needs
+
+
 def handle_for(slots: Slots, grad_enabled: bool) -> Tensor:
     # no_grad leaves forward-mode differentiation on; the forward of a Function turns both off.
-    untracked = not grad_enabled and not private.forward_ad_enabled()
+    untracked = not grad_enabled and not private.forward_ad_enabled() and _may_need_gradients()
     buffer = slots.buffer
     nan: Any = buffer.one_nan()  # so that using a handle as data cannot pass unnoticed
     nan.moda_state = slots if slots.untracked == untracked else slots._replace(untracked=untracked)

@@ -3,6 +3,7 @@
 import functools
 import os
 import shutil
+import sys
 from collections.abc import Iterator
 
 import torch
@@ -40,8 +41,10 @@ def _driver_objection(version: tuple[int, ...]) -> str | None:
 
     install = "install a C compiler and Python's headers (apt install gcc python3-dev)"
     compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
+    if sys.platform == "win32":  # where Triton brings a compiler of its own
+        install = "see triton-windows' instructions"
     # Before 3.9 it also builds a launcher for each kernel, so a cached driver proves nothing.
-    if version < (3, 9) and not (triton.knobs.build.impl or any(map(shutil.which, compilers))):
+    elif version < (3, 9) and not (triton.knobs.build.impl or any(map(shutil.which, compilers))):
         return f"Triton finds no C compiler: {install}"
     try:
         triton.runtime.driver.active.get_current_target()
@@ -52,7 +55,8 @@ def _driver_objection(version: tuple[int, ...]) -> str | None:
 
 @functools.cache
 def _device_objection(device: torch.device, bfloat16: bool) -> str | None:
-    install = "pip install 'triton>={}.{}'".format(*OLDEST_TRITON)
+    package = "triton-windows" if sys.platform == "win32" else "triton"
+    install = "pip install '{}>={}.{}'".format(package, *OLDEST_TRITON)
     try:
         import triton
     except Exception as error:  # A broken install can raise anything.

@@ -49,19 +49,21 @@ def scales(pair: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def _largest(low: tl.tensor, high: tl.tensor) -> tl.tensor:
+def _largest(low: tl.tensor, high: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """As a bfloat16's bits. Floats' bits order as their sizes do, with NaN above all."""
     low, high = low.to(tl.int32, bitcast=True), high.to(tl.int32, bitcast=True)
     bits = tl.minimum(tl.max(tl.maximum(low & 0x7FFFFFFF, high & 0x7FFFFFFF), 1), 0x7FC00000)
+    limit: tl.constexpr = 0x477F0000 if dtype == tl.float16 else 0x7F7F0000  # as in `encode`
+    bits = tl.where(bits < 0x7F800000, tl.minimum(bits, limit), bits)
     return (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
 
 
 @triton.jit
 def scale_pair(
-    k_low: tl.tensor, k_high: tl.tensor, v_low: tl.tensor, v_high: tl.tensor
+    k_low: tl.tensor, k_high: tl.tensor, v_low: tl.tensor, v_high: tl.tensor, dtype: tl.constexpr
 ) -> tl.tensor:
-    """For rows that come as two float32 halves."""
-    return _largest(k_low, k_high) | _largest(v_low, v_high) << 16
+    """For rows of this dtype that come as two float32 halves."""
+    return _largest(k_low, k_high, dtype) | _largest(v_low, v_high, dtype) << 16
 
 
 @triton.jit

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from moda_backends.core.tensors import CPU_LOGITS, GPU_LOGITS
 from moda_backends.moda.call import DepthGrads, MoDACall, Upstream, empty_grads, empty_results
-from moda_backends.moda.pytorch.pages import unpaged
+from moda_backends.moda.pytorch.pages import unpaged, without_spare_room
 from moda_backends.moda.pytorch.visibility import is_static, visibility
 
 LOG2_E = math.log2(math.e)
@@ -179,6 +179,7 @@ def _partial_rows(out: Tensor, lse: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def forward(call: MoDACall) -> tuple[Tensor, Tensor]:
+    call = without_spare_room(call)
     call = call if call.block_table is None else unpaged(call)
     problem = _Problem(call)
     out, lse = empty_results(call)

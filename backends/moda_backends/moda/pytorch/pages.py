@@ -1,4 +1,4 @@
-"""Reads a block table with PyTorch."""
+"""Reads a cache of keys, paged or not, with PyTorch."""
 
 import math
 
@@ -6,7 +6,25 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from moda_backends.core.tensors import GPU_LOGITS, ceil_div, is_capturing
 from moda_backends.moda.call import MoDACall
+
+
+def without_spare_room(call: MoDACall) -> MoDACall:
+    """The same call, less the keys or pages past the longest row, which would all be copied."""
+    if (ends := call.kv_end) is None or not ends.numel() or ends.is_meta:
+        return call
+    # On a GPU, only a large copy is worth the wait.
+    is_large = len(ends) * call.k_total * call.k.shape[2] * call.k.shape[3] > GPU_LOGITS
+    if not ends.is_cpu and (not is_large or is_capturing(ends)):
+        return call
+    keys = max(int(ends.max()), 1)
+    if call.block_table is None:
+        call = call._replace(k=call.k[:, :keys], v=call.v[:, :keys])
+    else:
+        call = call._replace(block_table=call.block_table[:, : ceil_div(keys, call.k.shape[1])])
+    mask = call.key_mask
+    return call if mask is None else call._replace(key_mask=mask[:, : call.k_total])
 
 
 def key_ranges(call: MoDACall) -> tuple[Tensor, Tensor]:

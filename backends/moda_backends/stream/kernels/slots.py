@@ -43,7 +43,7 @@ def write(
         rows.store(exact, place, v, HALF, exact.slot)
     if words is not None:
         k = _rounded(k, given.k.base.dtype.element_ty)
-        pair = eight_bit.scale_pair(k[0], k[1], v[0], v[1])
+        pair = eight_bit.scale_pair(k[0], k[1], v[0], v[1], given.k.base.dtype.element_ty)
         both = eight_bit.words(k[0], v[0], pair), eight_bit.words(k[1], v[1], pair)
         rows.store(words, place, both, HALF, offset(slot, words.slot))
         cells = row_pointers(scales, place.batch, place.token, place.head)
