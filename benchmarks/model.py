@@ -19,7 +19,7 @@ from benchmarks import contenders
 from benchmarks.timing import Step, graphed_together, median_ms, progress
 from examples.trunk import Trunk
 from moda_dispatch import moda_attention
-from moda_dispatch.nn.heads import transformed
+from moda_dispatch.nn.heads import norm_and_rotate
 
 TOKENS, VOCABULARY = 4096, 50_304
 BLOCK: dict[str, Any] = {"heads": 16, "kv_heads": 8, "qk_norm": True, "post_norm": True}
@@ -54,9 +54,13 @@ class Variant(NamedTuple):
 
 
 def _directly(
-    attend: Callable[..., Tensor], stream: Any, *qkv: Tensor, **_: Any
+    attend: Callable[..., Tensor], stream: Any, q: Tensor, k: Tensor, v: Tensor, **options: Any
 ) -> tuple[Tensor, Any]:
-    return attend(*qkv), stream
+    return attend(_transformed("q", q, options), _transformed("k", k, options), v), stream
+
+
+def _transformed(name: str, x: Tensor, options: dict[str, Any]) -> Tensor:
+    return norm_and_rotate(x, options[f"{name}_norm"], options["rotation"], options["backend"])
 
 
 def _legacy(module: ModuleType, q: Tensor, k: Tensor, v: Tensor, *depth: Tensor) -> Tensor:
@@ -67,33 +71,24 @@ def _legacy(module: ModuleType, q: Tensor, k: Tensor, v: Tensor, *depth: Tensor)
     return rearrange(out, "b (t g) h d -> b t (h g) d", g=group)
 
 
-class _Pieces(list[Any]):
-    """A stream as (keys, values) pieces, which each block concatenates once."""
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        batch, tokens, slots, *head = self[0][0].shape
-        return batch, tokens, slots, 2, *head
-
-
 def _concatenating(attention: Callable[..., Tensor]) -> dict[str, Any]:
-    def attend(stream: list[Any], *qkv: Tensor, **_: Any) -> tuple[Tensor, Any]:
+    """The stream is a list of (keys, values) pieces, which each block concatenates once."""
+
+    def attend(stream: list[Any], q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
         depth = [torch.cat(pieces, 2) for pieces in zip(*stream, strict=True)]
-        return attention(*qkv, *depth), [depth] if depth else []
+        q, k = _transformed("q", q, options), _transformed("k", k, options)
+        stream = [depth] * bool(depth) + [(k[:, :, None], v[:, :, None])] * options["append"]
+        return attention(q, k, v, *depth), stream
 
-    def append(stream: list[Any], k: Tensor, v: Tensor) -> list[Any]:
-        return _Pieces([*stream, (k.unsqueeze(2), v.unsqueeze(2))])
-
-    def append_stacked(stream: list[Any], both: Tensor, by: Any) -> list[Any]:
+    def append(stream: list[Any], both: Tensor, _: None, **options: Any) -> list[Any]:
         k, v = both.unbind(2)
-        return append(stream, transformed(k, by), v)
+        return [*stream, (_transformed("k", k, options)[:, :, None], v[:, :, None])]
 
     return {
         "DepthStream.empty": lambda capacity, slot_bits=None: [],
         "DepthStream.append": append,
         "DepthStream.attend": attend,
-        "block.append_stacked": append_stacked,
-        "attention.attend_and_append": lambda *args, **options: None,
+        "block.head_sizes": lambda stream: stream[-1][1].shape[3:],
     }
 
 
@@ -162,7 +157,7 @@ class Trainer:
 
 def check(run: Run) -> None:
     """Against eager mode, with the slots concatenated."""
-    capacity, run = 2 * run.layers - 1, run._replace(layers=CHECKED_LAYERS)
+    capacity, run = 2 * run.layers - 2, run._replace(layers=CHECKED_LAYERS)
     trainer = Trainer(run._replace(compiled=False))
     concatenating = Variant(replaced=_concatenating(moda_attention))
     expected = {x.depth: trainer.gradient(x) for x in (concatenating, Variant(False))}

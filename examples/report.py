@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import json
+import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -42,9 +43,20 @@ def prepare(stem: Path) -> None:
     outputs.prepare(stem.parent, f"{stem.name}.png", f"{stem.name}.json")
 
 
-def save(stem: Path, losses: Curves, shares: dict[str, list[float]], **figures: Any) -> None:
-    figure = Figure(figsize=(9, 3.4), layout="constrained")
-    left, right = figure.subplots(1, 2)
+def save(
+    stem: Path, losses: Curves, shares: dict[str, list[float]],
+    by_slot: list[list[float]] | None = None, **figures: Any,
+) -> None:  # fmt: skip
+    """`by_slot` has each layer's share of attention on each slot, for the paper's heat map."""
+    panels = 2 if by_slot is None else 3
+    figure = Figure(figsize=(4.5 * panels, 3.4), layout="constrained")
+    left, right, *rest = figure.subplots(1, panels)
+    for axes in rest:
+        cells = axes.imshow([[x or math.nan for x in row] for row in by_slot or ()], aspect="auto")
+        axes.set(xlabel="slot", ylabel="layer that reads it")
+        axes.locator_params(integer=True)
+        figure.colorbar(cells, label="share of attention")
+        figures["share on each slot"] = by_slot
     for name, curve in losses.items():
         left.plot(list(curve), list(curve.values()), label=name)
     left.set(xlabel="step", ylabel="held-out loss, nats")

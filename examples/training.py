@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 from tqdm import tqdm
 
 from examples import outputs, report
@@ -55,13 +56,13 @@ def _loss(model: nn.Module, batch: Sequence[Tensor], device: torch.device) -> tu
 
 
 @torch.no_grad()
-def _evaluate(model: nn.Module, task: Task, layout: Layout) -> tuple[float, float, list[float]]:
-    """The held-out loss and accuracy, and each layer's share of attention on depth."""
+def _evaluate(model: nn.Module, task: Task, layout: Layout) -> tuple[float, float, Tensor]:
+    """The held-out loss and accuracy, and each layer's share of attention on each slot."""
     layout.share_tokens(model, None)
-    with record_depth_share(model) as shares:
+    with record_depth_share(model, per_slot=True) as shares:
         loss, accuracy = _loss(model, task.held_out, layout.device)
-    means = layout.mean_over_heads(torch.stack([share.mean() for share in shares]))
-    return float(loss), float(accuracy), means.tolist()
+    means = pad_sequence([share.flatten(0, -2).mean(0) for share in shares], batch_first=True)
+    return float(loss), float(accuracy), layout.mean_over_heads(means)
 
 
 def _train(
@@ -113,7 +114,7 @@ def compare(task: Task, args: argparse.Namespace) -> None:
         moda, plain = task.build(True).to(device), task.build(False).to(device)
         plain.load_state_dict(moda.state_dict(), strict=False)
         models = {"with depth": moda, "without": plain}
-        shares = {"before training": _evaluate(moda, task, layout)[2]}
+        shares = {"before training": _evaluate(moda, task, layout)[2].sum(1).tolist()}
         losses = {name: _train(model, name, task, args, layout) for name, model in models.items()}
         results = {name: _evaluate(model, task, layout) for name, model in models.items()}
     if layout.rank > 0:
@@ -121,7 +122,8 @@ def compare(task: Task, args: argparse.Namespace) -> None:
     for name, (loss, accuracy, _) in results.items():
         size = sum(x.numel() for x in models[name].parameters())
         print(f"{name:<10}  loss {loss:.3f}  accuracy {accuracy:.1%}  {size:,} weights")
-    shares["after"] = results["with depth"][2]
+    by_slot = results["with depth"][2]
+    shares["after"] = by_slot.sum(1).tolist()
     print("share of attention on depth, by layer:", *(f"{x:.2f}" for x in shares["after"]))
     accuracies = {name: accuracy for name, (_, accuracy, _) in results.items()}
-    report.save(args.out / task.name, losses, shares, accuracy=accuracies)
+    report.save(args.out / task.name, losses, shares, by_slot.tolist(), accuracy=accuracies)

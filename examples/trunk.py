@@ -16,7 +16,7 @@ class Trunk(nn.Module):
         self, layers: int, dim: int, depth: bool = True, slot_bits: int | None = None, **block: Any
     ) -> None:
         super().__init__()
-        self.depth, self.slot_bits, self.capacity = depth, slot_bits, 2 * layers - 1
+        self.depth, self.slot_bits, self.capacity = depth, slot_bits, 2 * layers - 2
         self.blocks: Any = nn.ModuleList(
             MoDABlock(dim, ffn_slot=depth and index < layers - 1, last=index == layers - 1, **block)
             for index in range(layers)

@@ -25,19 +25,21 @@ def tensor(name: str, value: Any, layout: tuple[str, ...]) -> None:
         raise ValueError(f"{name} must be [{', '.join(layout)}], got shape {list(value.shape)}")
 
 
+def local_tensor(name: str, value: Any, layout: tuple[str, ...]) -> None:
+    tensor(name, value, layout)
+    if type(value) is not Tensor and hasattr(value, "device_mesh"):
+        raise TypeError(
+            f"{name} is a DTensor. If it is sharded by heads, pass {name}.to_local(), and wrap the "
+            "output with DTensor.from_local: heads never meet, so no slot has to move."
+        )
+
+
 def shape(name: str, value: Tensor, layout: tuple[str, ...], expected: tuple[int, ...]) -> None:
     if value.shape != expected:
         raise ValueError(
             f"{name} must be [{', '.join(layout)}] = {list(expected)} to match the other inputs, "
             f"got {list(value.shape)}"
         )
-
-
-def keys_and_values(k: Any, v: Any, layout: tuple[str, ...]) -> None:
-    """For those that are stored together, and so need one shape."""
-    tensor("k", k, layout)
-    tensor("v", v, layout)
-    shape("v", v, layout, k.shape)
 
 
 def same_device(name: str, value: Tensor, device: torch.device) -> None:
@@ -52,7 +54,7 @@ def floating(name: str, value: Tensor) -> None:
 
 def per_head(name: str, value: Tensor, axis: str, q: Tensor) -> None:
     """A floating-point number for each head of q, which is [..., heads, size]."""
-    tensor(name, value, (axis,))
+    local_tensor(name, value, (axis,))
     shape(name, value, (axis,), (q.shape[-2],))
     floating(name, value)
     same_device(name, value, q.device)

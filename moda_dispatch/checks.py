@@ -40,9 +40,9 @@ def _check_shapes(
     q: Tensor, k: Tensor, v: Tensor, depth_k: Any, depth_v: Any, layouts: _Layouts
 ) -> int:
     """Returns the number of depth slots."""
-    arguments.tensor("q", q, layouts.q)
-    arguments.tensor("k", k, layouts.k)
-    arguments.tensor("v", v, layouts.v)
+    arguments.local_tensor("q", q, layouts.q)
+    arguments.local_tensor("k", k, layouts.k)
+    arguments.local_tensor("v", v, layouts.v)
     *batch, tokens, heads, dim = q.shape
     *pages, keys, kv_heads, _ = k.shape
     v_dim, outer = v.shape[-1], pages if layouts.k[0] == _PAGES[0] else batch
@@ -60,8 +60,8 @@ def _check_shapes(
     if depth_k is None or depth_v is None:
         given = "depth_v" if depth_k is None else "depth_k"
         raise ValueError(f"depth_k and depth_v must be given together, got only {given}")
-    arguments.tensor("depth_k", depth_k, layouts.depth_k)
-    arguments.tensor("depth_v", depth_v, layouts.depth_v)
+    arguments.local_tensor("depth_k", depth_k, layouts.depth_k)
+    arguments.local_tensor("depth_v", depth_v, layouts.depth_v)
     slots: int = depth_k.shape[-3]
     arguments.shape("depth_k", depth_k, layouts.depth_k, (*batch, tokens, slots, kv_heads, dim))
     arguments.shape("depth_v", depth_v, layouts.depth_v, (*batch, tokens, slots, kv_heads, v_dim))
@@ -252,7 +252,7 @@ def _with_partial(call: MoDACall, partial: Any, layouts: _Layouts) -> MoDACall:
         ("partial's out", out, (*outer, along, "Hq", "Dv"), (*q.shape[:-1], call.v.shape[-1])),
         ("partial's lse", lse, (*outer, "Hq", along), (*batch, heads, tokens)),
     ):
-        arguments.tensor(name, x, layout)
+        arguments.local_tensor(name, x, layout)
         arguments.shape(name, x, layout, shape)
         arguments.floating(name, x)
         arguments.same_device(name, x, q.device)
@@ -260,19 +260,32 @@ def _with_partial(call: MoDACall, partial: Any, layouts: _Layouts) -> MoDACall:
     return call._replace(partial_out=out, partial_lse=lse.to(call.lse_dtype))
 
 
+def call_without_keys(
+    q: Tensor, sizes: Any, slots: tuple[Any, Any], partial: Any, stream: Any = None, **options: Any
+) -> MoDACall:
+    """Depth attention is MoDA over a sequence of no keys, so packing changes nothing.
+
+    `sizes` are the slots' Hkv and Dv, or None if there are no slots.
+    """
+    layouts = _PACKED if isinstance(q, Tensor) and q.ndim == 3 else _DENSE
+    arguments.local_tensor("q", q, layouts.q)
+    before = partial if isinstance(partial, (tuple, list)) else ()
+    like = before[0] if before and isinstance(before[0], Tensor) else q
+    heads, v_dim = sizes or (q.shape[-2], like.shape[-1])
+    k, v = (q.new_empty(*q.shape[:-3], 0, heads, size) for size in (q.shape[-1], v_dim))
+    call = _call(layouts, q, k, v, *slots, causal=False, also_reads=(stream, *before), **options)
+    if partial is not None:
+        call = _with_partial(call, partial, layouts)
+    names = (*_Layouts._fields, "partial_out", "partial_lse")
+    return _as_batch(call, names) if q.ndim == 3 else call
+
+
 def depth_call(
     q: Tensor, depth_k: Tensor, depth_v: Tensor, *, partial: Any = None, **options: Any
 ) -> MoDACall:
-    """Depth attention is MoDA over a sequence of no keys, so packing changes nothing."""
-    is_packed = isinstance(q, Tensor) and q.ndim == 3
-    layouts = _PACKED if is_packed else _DENSE
+    layouts = _PACKED if isinstance(q, Tensor) and q.ndim == 3 else _DENSE
     arguments.tensor("q", q, layouts.q)
     arguments.tensor("depth_k", depth_k, layouts.depth_k)
     arguments.tensor("depth_v", depth_v, layouts.depth_v)
-    k = q.new_empty(*q.shape[:-3], 0, depth_k.shape[-2], q.shape[-1])
-    v = q.new_empty(*q.shape[:-3], 0, depth_k.shape[-2], depth_v.shape[-1])
-    before = partial if isinstance(partial, (tuple, list)) else ()
-    call = _call(layouts, q, k, v, depth_k, depth_v, causal=False, also_reads=before, **options)
-    if partial is not None:
-        call = _with_partial(call, partial, layouts)
-    return _as_batch(call, (*_Layouts._fields, "partial_out", "partial_lse")) if is_packed else call
+    sizes = depth_k.shape[-2], depth_v.shape[-1]
+    return call_without_keys(q, sizes, (depth_k, depth_v), partial, **options)

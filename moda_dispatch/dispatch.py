@@ -147,7 +147,9 @@ def triton_on_a_gpu(call: Any) -> dict[str, float]:
 def _fastest(times: dict[str, float]) -> str:
     """The compiler cannot trace `min` with a key over sizes that vary."""
     best, *others = times
-    holds = private.is_known if torch.compiler.is_compiling() else bool
+    holds: Any = bool
+    if torch.compiler.is_compiling():  # where a time may depend on a tensor's values
+        from torch.fx.experimental.symbolic_shapes import guard_or_false as holds
     for name in others:
         if holds(times[name] < times[best]):
             best = name

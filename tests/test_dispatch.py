@@ -161,9 +161,10 @@ def test_a_registered_backend_runs_and_can_object():
 
 
 # What adding an option does to the call.
-NewerCall = collections.namedtuple("NewerCall", [*MoDACall._fields, "dropout"], defaults=[None])
+DEFAULTS = [*MoDACall._field_defaults.values(), None]
+NewerCall = collections.namedtuple("NewerCall", [*MoDACall._fields, "dropout"], defaults=DEFAULTS)
 for name, member in vars(MoDACall).items():
-    if isinstance(member, property):
+    if isinstance(member, (property, classmethod)):
         setattr(NewerCall, name, member)
 
 
@@ -172,6 +173,7 @@ def test_a_backend_gets_no_option_that_it_does_not_list():
     register_backend(moda_attention, Backend("new", print, lambda call: (), supports=("dropout",)))
     unset = NewerCall(*validated(ARGS))
     with_it = unset._replace(dropout=0.1)
+    assert NewerCall.newer_options() == (*MoDACall.newer_options(), "dropout")
     assert moda.REGISTRY.select(unset, "old,new").name == "old"
     assert moda.REGISTRY.select(with_it, "auto").name == "new"
     objections = moda.REGISTRY.explain(with_it, "auto").objections

@@ -37,6 +37,9 @@ def assert_both_learn(report):
         first, *_, last = curve.values()
         assert last < first
     first, *rest = report["depth share"]["after"]
+    by_slot = report["share on each slot"]
+    assert [sum(row) for row in by_slot] == pytest.approx([first, *rest], abs=1e-6)
+    assert [sum(x > 0 for x in row) for row in by_slot] == [2 * n for n in range(len(by_slot))]
     assert first == 0 and all(0 < share < 1 for share in rest)
 
 

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from moda_backends.stream import buffer
+from moda_backends.stream import handles, operators
 from moda_dispatch import gla_attention, hstu_attention, moda_attention, moda_weights
 from moda_dispatch.nn import DepthStream, KVCache, Rotation, record_depth_share
 from tests import models
@@ -79,16 +79,15 @@ def in_another_thread(function):
 
 def test_a_thread_that_appends_while_another_is_writing_gets_its_own_slot(monkeypatch):
     first, mine, theirs = torch.randn(3, 1, 5, 2, 4, device=DEVICE)
-    stream, copy_rows = DepthStream.append(DepthStream.empty(2), first, first), buffer.copy_rows
+    stream, write = DepthStream.append(DepthStream.empty(2), first, first), operators.write
     streams = []
 
-    def interrupted(target, source):
+    def interrupted(*args):
         monkeypatch.undo()
         streams.append(in_another_thread(lambda: DepthStream.append(stream, theirs, theirs)))
-        copy_rows(target, source)
+        write(*args)
 
-    monkeypatch.setattr(buffer, "_QUICK_COPY", 0)
-    monkeypatch.setattr(buffer, "copy_rows", interrupted)
+    monkeypatch.setattr(operators, "write", interrupted)
     streams.append(DepthStream.append(stream, mine, mine))
     for longer, slot in zip(streams, (theirs, mine), strict=True):
         assert all(torch.equal(x, torch.stack([first, slot], 2)) for x in DepthStream.read(longer))
@@ -99,14 +98,14 @@ def test_two_threads_may_be_the_first_to_read_a_branch(monkeypatch):
     first, second = slots.unbind(2)
     trunk = DepthStream.append(DepthStream.empty(2), first, first)
     DepthStream.append(trunk, first, first)
-    branch, fork, read = DepthStream.append(trunk, second, second), buffer.Buffer.fork, []
+    branch, fork, read = DepthStream.append(trunk, second, second), handles.write, []
 
     def interrupted(*args):
         monkeypatch.undo()
         read.append(in_another_thread(lambda: DepthStream.read(branch)[0]))
         return fork(*args)
 
-    monkeypatch.setattr(buffer.Buffer, "fork", interrupted)
+    monkeypatch.setattr(handles, "write", interrupted)
     read.append(DepthStream.read(branch)[0])
     assert [torch.equal(x, slots) for x in read] == [True, True]
 
@@ -134,7 +133,6 @@ def test_recordings_that_overlap_in_two_threads():
         [1, 3],
         [2],
     ]
-    assert block.attention._observer is None
 
 
 def pickled(value):
@@ -155,7 +153,7 @@ def test_a_copy_made_during_a_recording_keeps_nothing(duplicate):
         assert saved_size(layer) == size
         twin = duplicate(layer)
     twin(x)
-    assert len(shares) == 1 and twin._observer is None
+    assert len(shares) == 1
 
 
 @pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, pickled])

@@ -1,6 +1,6 @@
 """The entry points of the kernels that we replace, by their own names and signatures."""
 
-from moda_dispatch.compat.gla import chunk_gla, fused_chunk_gla, fused_recurrent_gla
+from moda_dispatch.compat.gla import chunk_gla, fused_recurrent_gla
 from moda_dispatch.compat.hstu import triton_cached_hstu_mha, triton_hstu_mha
 from moda_dispatch.compat.moda import (
     parallel_fda,
@@ -18,7 +18,6 @@ from moda_dispatch.compat.simple_gla import (
 __all__ = [
     "chunk_gla",
     "chunk_simple_gla",
-    "fused_chunk_gla",
     "fused_chunk_simple_gla",
     "fused_recurrent_gla",
     "fused_recurrent_simple_gla",

@@ -46,21 +46,6 @@ def chunk_gla(
     return out, state.mT.contiguous() if state_v_first else state
 
 
-def fused_chunk_gla(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    g: Tensor,
-    scale: float | None = -1,
-    initial_state: Tensor | None = None,
-    output_final_state: bool = False,
-    head_first: bool = False,
-) -> Result:
-    """`chunk_gla`, by the last signature that fla served, in which a scale of -1 is unset."""
-    require_false(head_first=head_first)
-    return chunk_gla(q, k, v, g, None if scale == -1 else scale, initial_state, output_final_state)
-
-
 def fused_recurrent_gla(
     q: Tensor,
     k: Tensor,

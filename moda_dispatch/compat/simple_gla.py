@@ -38,10 +38,8 @@ def chunk_simple_gla(
     cu_seqlens_cpu: Tensor | None = None,
     *,
     chunk_size: int | None = None,
-    head_first: bool = False,
 ) -> Result:
     """Returns (out, the final state or None). `chunk_size` does not affect the maths."""
-    require_false(head_first=head_first)
     states = (initial_state, output_final_state, state_v_first)
     return chunk_gla(q, k, v, _gates(q, g, g_gamma), scale, *states, cu_seqlens)
 
@@ -116,19 +114,9 @@ def parallel_simple_gla(
     cu_seqlens_cpu: Tensor | None = None,
 ) -> Result:
     """Returns (out, attention weights or None)."""
-    if head_first is None or (isinstance(head_first, Tensor) and head_first.ndim == 1):
-        head_first = False  # fla now passes cu_seqlens_cpu in this place.
-    arguments.flag("head_first", head_first)
-    axes = ("B", "H", "T") if head_first else ("B", "T", "H")
-    if g is not None:
-        arguments.tensor("g", g, axes)
-    if head_first:
-        for name, x, size in (("q", q, "K"), ("k", k, "K"), ("v", v, "V")):
-            arguments.tensor(name, x, (*axes, size))
-        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-        g = None if g is None else g.transpose(1, 2)
-    out = gla_attention(q, k, v, g, scale=scale, cu_seqlens=cu_seqlens)
-    out = out.transpose(1, 2) if head_first else out
+    if not isinstance(head_first, Tensor):  # fla now passes cu_seqlens_cpu in this place.
+        require_false(head_first=head_first)
+    out = gla_attention(q, k, v, _gates(q, g, None), scale=scale, cu_seqlens=cu_seqlens)
     if not output_attentions:
         return out, None
     call = checked_call(q, k, v, g, scale, None, False, cu_seqlens)

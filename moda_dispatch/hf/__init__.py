@@ -35,7 +35,7 @@ for _auto, _names, _model in (
     ),
 ):
     _auto.register(MoDAConfig, _model)
-    # Some code goes by these: with label smoothing, the Trainer would not shift the labels.
+    # With label smoothing, the Trainer shifts the labels only for a model that is named here.
     _names[MoDAConfig.model_type] = _model.__name__
 
 __all__ = [

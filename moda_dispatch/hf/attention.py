@@ -9,12 +9,10 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, masking_utils
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from moda_backends.stream.call import UNCHANGED
-from moda_dispatch.dispatch import AUTO
 from moda_dispatch.hf import batching, masks
+from moda_dispatch.nn import DepthStream
 from moda_dispatch.nn.attention import depth_bias_of
 from moda_dispatch.nn.sharding import is_distributed
-from moda_dispatch.nn.stream import attend_and_append, attend_then_append
 
 NAME = "moda"
 _PLAIN = (masking_utils.causal_mask_function, masking_utils.bidirectional_mask_function)
@@ -34,7 +32,7 @@ class Layout(NamedTuple):
     """What the model's arguments say for all its layers."""
 
     packing: masks.Visible
-    unmasked: bool  # The mask is ours, and hides nothing.
+    unmasked: bool  # The user gave no mask, and we made one of all ones.
     heads: int  # of queries, on all ranks together
     paged: Any  # the cache of continuous batching, or None
 
@@ -42,10 +40,8 @@ class Layout(NamedTuple):
 class Turn:
     """Lives for one call of a layer. `given` never changes, so a checkpoint may attend again."""
 
-    def __init__(
-        self, given: Tensor, layout: Layout, names: Collection[str], observer: Any
-    ) -> None:
-        self.given, self.layout, self.observer = given, layout, observer
+    def __init__(self, given: Tensor, layout: Layout, names: Collection[str]) -> None:
+        self.given, self.layout = given, layout
         self.names = names  # of the layer's keyword arguments
         self.result: Tensor | None = None
 
@@ -134,15 +130,6 @@ def _mesh(module: Any, heads: int, all_heads: int) -> Any:
     return mesh
 
 
-def _newest(k: Tensor, v: Tensor, tokens: int, end: Tensor | None) -> tuple[Tensor, Tensor]:
-    """The call's own tokens, from among a cache's."""
-    if end is None:
-        first = k.shape[1] - tokens
-        return k.narrow(1, first, tokens), v.narrow(1, first, tokens)
-    places = torch.arange(-tokens, 0, device=k.device) + end[0]
-    return k.index_select(1, places), v.index_select(1, places)
-
-
 def attend(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any,
     scaling: float | None = None, softcap: float | None = None, s_aux: Tensor | None = None,
@@ -153,40 +140,27 @@ def attend(
     _refuse_unsupported(module, attention_mask, causal, moda_turn, kwargs)
     mask = Mask(causal, None) if attention_mask is None else attention_mask
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    (batch, tokens, heads, dim), v_dim = q.shape, v.shape[3]
-    if dim != v_dim:  # A stream's keys and values are one size.
-        q, k, v = (F.pad(x, (0, max(dim, v_dim) - x.shape[3])) for x in (q, k, v))
+    batch, tokens, heads, _ = q.shape
     kv_start, key_mask, first_key, cu_seqlens = _visible(mask, moda_turn.layout)
     bias = depth_bias_of(module, _mesh(module, heads, moda_turn.layout.heads))
     options: dict[str, Any] = {
         "kv_start": kv_start, "key_mask": key_mask, "first_key": first_key, "kv_end": mask.end,
         "cu_seqlens": cu_seqlens, "causal": mask.causal, "window": mask.window, "depth_bias": bias,
-        "scale": dim**-0.5 if scaling is None else scaling, "softcap": softcap or None,
-        "sinks": s_aux,
+        "scale": scaling, "softcap": softcap or None, "sinks": s_aux,
     }  # fmt: skip
-    is_whole = mask.end is None and k.shape[1] == tokens
-    slot: Any = k, v
+    slot = None  # None if the call's own tokens are the last of k and v
     if (paged := moda_turn.layout.paged) is not None:
-        q, is_whole, slot = q[0], False, batching.newest(k[0], v[0], tokens, kwargs)
+        q, slot = q[0], batching.newest(k[0], v[0], tokens, kwargs)
         k, v, bounds = batching.keys(k[0], v[0], kwargs)
         options |= bounds | {"window": batching.window(paged, module.layer_idx)}
     elif cu_seqlens is not None:
         q, k, v = (x.flatten(0, 1) for x in (q, k, v))
-        slot = k, v
-    elif not is_whole:
-        slot = _newest(k, v, tokens, mask.end)
-
-    stream, result = moda_turn.given, None
-    if moda_turn.observer is not None:
-        moda_turn.observer(stream, q, k, v, options)
-    if is_whole:
-        result = attend_and_append(stream, q, k, v, UNCHANGED, UNCHANGED, AUTO, **options)
-    if result is None:
-        result = attend_then_append(stream, q, k, v, slot, AUTO, **options)
-    out, moda_turn.result = result
-    if out.ndim == 3:
-        out = out.view(batch, tokens, heads, out.shape[-1])
-    return out if dim <= v_dim else out[..., :v_dim].contiguous(), None
+    elif mask.end is not None:
+        places = torch.arange(-tokens, 0, device=k.device) + mask.end[0]
+        slot = k.index_select(1, places), v.index_select(1, places)
+    out, stream = DepthStream.attend(moda_turn.given, q, k, v, append=slot is None, **options)
+    moda_turn.result = stream if slot is None else DepthStream.append(stream, *slot)
+    return out.view(batch, tokens, heads, out.shape[-1]), None
 
 
 def _mask_function(config: Any = None, **kwargs: Any) -> Any:

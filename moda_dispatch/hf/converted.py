@@ -19,7 +19,8 @@ from moda_dispatch.hf.subclass import Added, subclass
 
 MODEL_TYPE = "moda_converted"
 _PREFIX = "MoDA"
-# A family's own class opens a config of any type, but stops at this, and prints it.
+# Saved as `attn_implementation`. A family's own class would open the folder without its depth, but
+# it raises on this unknown name, and the error shows it.
 _WARNING = "MoDA: import moda_dispatch.hf and load this model with an Auto class, or with_depth"
 
 

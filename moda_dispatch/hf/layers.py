@@ -18,7 +18,6 @@ from moda_dispatch.hf import batching, inputs, masks, steps
 from moda_dispatch.hf.attention import Layout, Mask, Turn
 from moda_dispatch.hf.inputs import CACHE, cache_among, new_stream, refuse_attention_weights
 from moda_dispatch.hf.subclass import Added, subclass
-from moda_dispatch.nn.attention import Observable
 
 _REENTRANT = (
     "a reentrant checkpoint around a whole layer hides the depth stream from autograd. Use "
@@ -89,7 +88,7 @@ class _Pass:
             raise RuntimeError(_REENTRANT)
         if self.stream is None:  # A checkpoint around the layer is running it again.
             return self._seen[layer]
-        # Without its graph, which through such a checkpoint would keep this object alive for ever.
+        # Detached: a checkpoint's graph holds this object, so holding the graph would be a cycle.
         self._seen[layer] = self.stream.detach().requires_grad_(self.stream.requires_grad)
         return self.stream
 
@@ -99,7 +98,7 @@ class _WithoutAttention(Added):
         return super().__call__(*args, **kwargs)  # type: ignore[misc]
 
 
-class _WithDepth(Observable, Added):
+class _WithDepth(Added, nn.Module):
     def __call__(self, *args: Any, moda_pass: _Pass | None = None, **kwargs: Any) -> Any:
         if moda_pass is None:
             raise ValueError(
@@ -120,7 +119,7 @@ class _WithDepth(Observable, Added):
     ) -> tuple[Any, ...]:  # fmt: skip
         """Returns (out, stream), or (*outs, None, stream) for a layer that returns a tuple."""
         inputs.require_stream(self, stream)
-        turn = Turn(stream, moda_layout, tuple(kwargs), self._observer)
+        turn = Turn(stream, moda_layout, tuple(kwargs))
         out = super().forward(hidden_states, *args, moda_turn=turn, **kwargs)
         stream, turn.result = stream if turn.result is None else turn.result, None
         return (*out, None, stream) if isinstance(out, tuple) else (out, stream)

@@ -113,7 +113,7 @@ def refuse_packed(cache: Any) -> None:
 def for_backend(visible: Visible, request: str = dispatch.AUTO) -> Visible:
     """For a causal call that only backends with no `key_mask` or `first_key` may run.
 
-    It reads the tensors, to say the same in older options. The results differ only on padding.
+    It reads the tensors, to restate them as key ranges or offsets. Results differ only on padding.
     """
     _, real, first_key, _ = visible
     if real is None and first_key is None:
@@ -123,7 +123,7 @@ def for_backend(visible: Visible, request: str = dispatch.AUTO) -> Visible:
         if name == dispatch.AUTO or {"key_mask", "first_key"} <= set(backends[name].supports):
             return visible
     if real is not None and ((real & ~F.pad(real, (1, 0))[:, :-1]).sum(1) > 1).any():
-        return visible  # Nothing older describes a gap, and the backends will say so.
+        return visible  # Only `key_mask` can describe a gap, so the backends will object.
     return as_offsets(visible)
 
 

@@ -94,7 +94,7 @@ class MoDALayer(MoDABlock, GradientCheckpointingLayer):
             eps=config.rms_norm_eps,
         )
 
-    _guards_padding = False  # The model does, since it knows the pad token too.
+    _guards_padding = False  # `MoDAModel` stops padding's gradient, since it knows the pad token.
 
 
 class MoDAPreTrainedModel(CommonToModels, PreTrainedModel):

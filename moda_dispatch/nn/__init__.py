@@ -5,13 +5,16 @@ from moda_dispatch.nn.block import MoDABlock
 from moda_dispatch.nn.cache import KVCache
 from moda_dispatch.nn.context_parallel import ContextParallel
 from moda_dispatch.nn.depth_share import record_depth_share
+from moda_dispatch.nn.heads import HeadNorm
 from moda_dispatch.nn.parallelize import tensor_parallel
 from moda_dispatch.nn.rotary import Rotation
-from moda_dispatch.nn.stream import DepthStream
+from moda_dispatch.nn.stream import SAVED_OPERATORS, DepthStream
 
 __all__ = [
+    "SAVED_OPERATORS",
     "ContextParallel",
     "DepthStream",
+    "HeadNorm",
     "KVCache",
     "MoDABlock",
     "MoDAttention",

@@ -1,26 +1,18 @@
 """The attention layer."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from moda_backends.core import private
-from moda_backends.stream.call import UNCHANGED
 from moda_dispatch import arguments
 from moda_dispatch.nn import sharding
 from moda_dispatch.nn.cache import KVCache
 from moda_dispatch.nn.context_parallel import ContextParallel
-from moda_dispatch.nn.heads import (
-    HeadNorm,
-    fused_transform,
-    norm_and_rotate,
-    on_own_heads,
-    transformed,
-)
+from moda_dispatch.nn.heads import HeadNorm, norm_and_rotate, on_own_heads
 from moda_dispatch.nn.rotary import Rotation, checked_theta, packed_positions
-from moda_dispatch.nn.stream import DepthStream, attend_and_append, attend_then_append
+from moda_dispatch.nn.stream import DepthStream
 
 DROPPED = (
     "a hook on {} dropped the depth stream. A pre-hook must return (x, *args[1:]), and a hook "
@@ -42,21 +34,6 @@ def depth_bias_of(layer: Any, mesh: Any) -> Tensor | None:
     return sharding.own_heads(bias() if isinstance(bias, nn.Module) else bias, 0, mesh)
 
 
-class Observable(nn.Module):
-    """A layer that `record_depth_share` can watch."""
-
-    # While set, it is called with (stream, q, k, v, options) before each attention.
-    _observer: Callable[..., None] | None = None
-
-    def __getstate__(self) -> dict[str, Any]:
-        """A copy is no part of a recording, so nothing would ever take its observer away."""
-        state: dict[str, Any] = super().__getstate__()
-        return state | {"_observer": None}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state | {"_observer": None})  # Release 0.1.0 saved it.
-
-
 class KeepsStream(nn.Module):
     """A layer whose hooks cannot drop the stream: a lone result would unpack into its samples."""
 
@@ -69,7 +46,7 @@ class KeepsStream(nn.Module):
         return result
 
 
-class MoDAttention(Observable, KeepsStream):
+class MoDAttention(KeepsStream):
     """Attends to the sequence and to the stream's slots, then adds its keys and values as a slot.
 
     Args:
@@ -84,12 +61,15 @@ class MoDAttention(Observable, KeepsStream):
         rotate_depth: store slots' keys rotated, so that only relative positions matter. The
             paper's LLM stores them unrotated.
         depth_bias: the initial value of a learnable per-head bias on depth logits, or None.
+        slot: write a slot. With False, the layer only reads the stream.
         bias: give the projections biases.
         eps: for the norms.
         backend: as for `moda_attention`.
     """
 
+    # Layers that were pickled without these take them from here.
     _layout: sharding.Layout | None = None
+    slot = True
 
     def __init__(
         self,
@@ -104,6 +84,7 @@ class MoDAttention(Observable, KeepsStream):
         rope_theta: float | None = 10_000.0,
         rotate_depth: bool = True,
         depth_bias: float | None = None,
+        slot: bool = True,
         bias: bool = False,
         eps: float = 1e-6,
         backend: str = "auto",
@@ -131,7 +112,7 @@ class MoDAttention(Observable, KeepsStream):
         self.dim, self.heads, self.kv_heads, self.head_dim = dim, heads, kv_heads, head_dim
         self.causal, self.window, self.backend = causal, window, backend
         self.rope_theta, self.rotate_depth = rope_theta, rotate_depth
-        self._initial_depth_bias = depth_bias
+        self.slot, self._initial_depth_bias = arguments.flag("slot", slot), depth_bias
 
         self.q_proj = nn.Linear(dim, heads * head_dim, bias)
         self.k_proj = nn.Linear(dim, kv_heads * head_dim, bias)
@@ -259,42 +240,27 @@ class MoDAttention(Observable, KeepsStream):
         options.update(cu_seqlens=cu_seqlens, kv_start=kv_start, kv_end=kv_end)
         options.update(key_mask=key_mask, first_key=first_key)
         options.update(depth_bias=depth_bias_of(self, mesh), backend=self.backend)
-        observer = self._observer  # Read once: another thread may clear it.
-        slot_rotation = rotation if self.rotate_depth else None
-        alone = cache is None and context_parallel is None and observer is None
-        if stream is not None and alone and slot_rotation is rotation:  # The slot is the sequence.
-            q_by = fused_transform(q, q_norm, rotation, self.backend)
-            k_by = fused_transform(k, k_norm, rotation, self.backend)
-            if q_by is None or k_by is None:
-                q, q_by = norm_and_rotate(q, q_norm, rotation, self.backend), UNCHANGED
-                k, k_by = norm_and_rotate(k, k_norm, rotation, self.backend), UNCHANGED
-            if (result := attend_and_append(stream, q, k, v, q_by, k_by, **options)) is not None:
-                return self.o_proj(result[0].flatten(-2)), result[1]
-            q, k = transformed(q, q_by), transformed(k, k_by)
-        else:
+        writes, slot = self.slot and stream is not None, None
+        if cache is None and (self.rotate_depth or not writes):
+            options.update(q_norm=q_norm, k_norm=k_norm, rotation=rotation)
+        else:  # The sequence has more keys than the slot, or rotates them differently.
             q = norm_and_rotate(q, q_norm, rotation, self.backend)
-            k = norm_and_rotate(k, k_norm, slot_rotation, self.backend)
-        slot = k, v
-        if not self.rotate_depth:
-            k = norm_and_rotate(k, None, rotation, self.backend)
+            k = norm_and_rotate(k, k_norm, rotation if self.rotate_depth else None, self.backend)
+            slot = k, v
+            k = k if self.rotate_depth else norm_and_rotate(k, None, rotation, self.backend)
         if cache is not None:
             cache._claim(self, stream, padded=kv_start is not None)
             k, v, bounds = cache._step(k, v)
             options.update(bounds)
             q = q[0] if "cu_seqlens" in bounds else q
+            if self.rotate_depth and not bounds:
+                slot = None  # It is the last tokens of k and v, which `append=True` finds.
 
-        if observer is not None:
-            if context_parallel is not None:
-                raise ValueError("attention cannot be observed under context parallelism")
-            observer(stream, q, k, v, options)
         attend: Any = DepthStream.attend if context_parallel is None else context_parallel.attend
-        if stream is None:
-            out, _ = attend(DepthStream.empty(0), q, k, v, **options)
-        elif cache is not None:
-            out, stream = attend_then_append(stream, q, k, v, slot, **options)
-            out = cache._compare(out, stream)
-        else:
-            out, stream = attend(stream, q, k, v, **options)
-            stream = DepthStream.append(stream, *slot)
-        out = out.flatten(-2)
-        return self.o_proj(out if out.ndim == x.ndim else out[None]), stream
+        given = DepthStream.empty(0) if stream is None else stream
+        out, given = attend(given, q, k, v, append=writes and slot is None, **options)
+        if writes and slot is not None:
+            given = DepthStream.append(given, *slot)
+        out = (out if cache is None else cache._compare(out, given)).flatten(-2)
+        out = self.o_proj(out if out.ndim == x.ndim else out[None])
+        return out, None if stream is None else given

@@ -11,10 +11,9 @@ from moda_dispatch.nn import sharding
 from moda_dispatch.nn.attention import DROPPED, KeepsStream, MoDAttention
 from moda_dispatch.nn.cache import KVCache
 from moda_dispatch.nn.context_parallel import ContextParallel
-from moda_dispatch.nn.heads import HeadNorm, fused_transform, norm_and_rotate, on_own_heads
-from moda_dispatch.nn.plain_stream import PlainStream
+from moda_dispatch.nn.heads import HeadNorm, on_own_heads
 from moda_dispatch.nn.rotary import Rotation
-from moda_dispatch.nn.stream import DepthStream, append_stacked
+from moda_dispatch.nn.stream import DepthStream, head_sizes
 
 
 def detach_zero_rows(x: Tensor, padding: Tensor) -> Tensor:
@@ -66,7 +65,7 @@ class SwiGLU(nn.Module):
 class MoDABlock(KeepsStream):
     """Attention and a feed-forward network (FFN), each with a residual and an RMS norm.
 
-    It writes one slot to the stream, or two with `ffn_slot`.
+    It writes one slot to the stream, or two with `ffn_slot`, or with `slot=False` none.
 
     Args:
         dim: the model's width.
@@ -75,9 +74,7 @@ class MoDABlock(KeepsStream):
         ffn: the hidden width of a SwiGLU, about 8/3 of `dim` by default; or a module of your own.
         ffn_slot: also write a projection of the FFN's input. Leave it off in the last block, where
             nothing would read it and DDP would object to the unused weights.
-        last: return a stream with no room, on which a further block raises. If blocks are compiled
-            one by one, PyTorch would otherwise give the unused stream a gradient of zeros, as large
-            as all the slots.
+        last: the same as `slot=False`, for the block after which nothing would read one.
         post_norm: `norm(x + branch(x))`, the paper's best, instead of `x + branch(norm(x))`.
         bias: give the projections biases.
         eps: for the norms.
@@ -103,8 +100,10 @@ class MoDABlock(KeepsStream):
         super().__init__()
         ffn_slot = arguments.flag("ffn_slot", ffn_slot)
         self.last = arguments.flag("last", last)
-        if ffn_slot and self.last:
-            raise ValueError("nothing would read the last block's ffn_slot: leave it off")
+        if self.last:
+            if ffn_slot:
+                raise ValueError("nothing would read the last block's ffn_slot: leave it off")
+            attention["slot"] = False
         self.post_norm = arguments.flag("post_norm", post_norm)
         dim, eps = arguments.integer("dim", dim, 1), arguments.positive("eps", eps)
         self.attention = MoDAttention(dim, heads, kv_heads, bias=bias, eps=eps, **attention)
@@ -114,6 +113,7 @@ class MoDABlock(KeepsStream):
             ffn = SwiGLU(dim, hidden, bias)
         self.ffn = ffn
         self.ffn_norm = nn.RMSNorm(dim, eps)
+        ffn_slot = ffn_slot and self.attention.slot
         head_dim, normed = self.attention.head_dim, ffn_slot and attention.get("qk_norm")
         width = 2 * self.attention.kv_heads * head_dim
         self.slot_proj = nn.Linear(dim, width, bias) if ffn_slot else None
@@ -130,16 +130,12 @@ class MoDABlock(KeepsStream):
             )
         stacked = both.unflatten(-1, (2, -1, attention.head_dim))
         group = attention.heads // attention.kv_heads
-        mesh = attention._mesh(stream.shape[4] * group * attention.head_dim)
+        mesh = attention._mesh(head_sizes(stream)[0] * group * attention.head_dim)
         if mesh is not None and type(self.slot_proj) is not ShardedSlotProjection:
             stacked = sharding.own_heads(stacked, stacked.ndim - 2, mesh)
-        norm = on_own_heads(self.slot_k_norm, mesh)
-        steps = norm, rotation if attention.rotate_depth else None, attention.backend
-        by = fused_transform(stacked.detach().select(-3, 0), *steps)
-        if by is not None and not isinstance(stream, PlainStream):
-            return append_stacked(stream, stacked, by)
-        k, v = stacked.unbind(-3)
-        return DepthStream.append(stream, norm_and_rotate(k, *steps), v)
+        options: dict[str, Any] = {"k_norm": on_own_heads(self.slot_k_norm, mesh)}
+        options.update(rotation=rotation if attention.rotate_depth else None)
+        return DepthStream.append(stream, stacked, None, backend=attention.backend, **options)
 
     def forward(
         self,
@@ -158,9 +154,6 @@ class MoDABlock(KeepsStream):
         """Returns (x, stream) for the next block. The arguments are `MoDAttention.forward`'s."""
         attention = self.attention
         attention._check_input(x, cu_seqlens)
-        # Only if they are set, since a subclass of the attention may not know them.
-        masks = {"key_mask": key_mask, "first_key": first_key}
-        masks = {name: x for name, x in masks.items() if x is not None}
         if rotation is None:
             attention._refuse_default_rotation(first_key)
             rotation = attention.default_rotation(x, cu_seqlens, kv_start, cache, context_parallel)
@@ -171,9 +164,10 @@ class MoDABlock(KeepsStream):
             cu_seqlens=cu_seqlens,
             kv_start=kv_start,
             kv_end=kv_end,
+            key_mask=key_mask,
+            first_key=first_key,
             cache=cache,
             context_parallel=context_parallel,
-            **masks,
         )
         if isinstance(result, Tensor):
             raise TypeError(DROPPED.format(type(attention).__name__))
@@ -198,4 +192,4 @@ class MoDABlock(KeepsStream):
                 first = attention._layout.mesh.get_local_rank() * x.shape[1]
                 padding = padding.narrow(1, first, x.shape[1])
             x = detach_zero_rows(x, padding)
-        return x, DepthStream.empty(0) if self.last and stream is not None else stream
+        return x, stream

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from moda_backends.core import private
 from moda_backends.core.tensors import is_capturing
-from moda_backends.stream import store
+from moda_backends.stream import handles
 from moda_dispatch import arguments
 
 
@@ -20,13 +20,15 @@ def _is_writable(memory: Tensor) -> bool:
 
 
 def _check_step(k: Tensor, v: Tensor) -> None:
-    arguments.keys_and_values(k, v, ("B", "T", "Hkv", "D"))
+    arguments.tensor("k", k, layout := ("B", "T", "Hkv", "D"))
+    arguments.tensor("v", v, layout)
+    arguments.shape("v", v, layout, k.shape)
     if torch.is_grad_enabled() and (k.requires_grad or v.requires_grad):
         raise RuntimeError("a KVCache keeps no gradients: use it under torch.no_grad()")
 
 
 def _check_in_step(_: Tensor, stream: Tensor, length: int) -> None:
-    buffer = store.slots_of(stream).buffer
+    buffer = handles.slots_of(stream).buffer
     if buffer.cached is None:
         buffer.cached = length
     elif buffer.cached != length:
@@ -117,7 +119,7 @@ class KVCache:
                     "a cache cannot be used with checkpointing: it would fill twice. "
                     "Give a transformers model use_cache=False."
                 )
-            depth = store.count(stream) if isinstance(stream, Tensor) else 0
+            depth = handles.count(stream) if isinstance(stream, Tensor) else 0
         if self._length:
             self._check_same_use(layer, depth, padded)
         self._owner, self._depth, self._padded = layer, depth, padded
@@ -141,7 +143,7 @@ class KVCache:
         if self._in_graph and is_capturing(out):
             return out
         is_traceable = not (torch.compiler.is_compiling() and out.requires_grad)
-        has_slots = isinstance(stream, Tensor) and not store.is_empty(stream)
+        has_slots = isinstance(stream, Tensor) and not handles.is_empty(stream)
         return _in_step(out, stream, self.length) if has_slots and is_traceable else out
 
     def _joins_graph(self, x: Tensor) -> bool:

@@ -7,6 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from moda_dispatch import arguments
+from moda_dispatch.nn.heads import norm_and_rotate
 from moda_dispatch.nn.stream import DepthStream
 
 _NOT_SHARDED = ("kv_end", "key_mask", "first_key")
@@ -73,6 +74,12 @@ class ContextParallel:
                 raise ValueError(f"context parallelism with causal={causal} cannot take {name}")
         if options.get("depth_chunk", 1) != 1:
             raise ValueError("context parallelism cannot take depth_chunk")
+        backend, rotation = options.get("backend", "auto"), options.pop("rotation", None)
+        q = norm_and_rotate(q, options.pop("q_norm", None), rotation, backend)
+        k = norm_and_rotate(k, options.pop("k_norm", None), rotation, backend)
+        if options.pop("append", False):
+            out, stream = self.attend(stream, q, k, v, causal, **options)
+            return out, DepthStream.append(stream, k, v)
         offsets, axis = options.pop("cu_seqlens", None), q.ndim - 3
         k, v = self.gather(torch.stack([k, v], -3), axis).unbind(-3)
         if not causal and offsets is None:

@@ -1,83 +1,93 @@
 """Measures how much of a model's attention goes to depth."""
 
 import contextlib
-import functools
+import math
+import sys
 import threading
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from moda_backends.core import private
-from moda_backends.stream import store
-from moda_dispatch.moda import depth_attention, moda_attention, moda_attention_varlen
-from moda_dispatch.nn.attention import Observable
-from moda_dispatch.nn.stream import DepthStream, has_slots
+from moda_backends.core.callers import first_arguments
+from moda_backends.moda.call import MoDACall
+from moda_dispatch import arguments, checks, moda
 
 
 class _Recording(NamedTuple):
     thread: int
-    layers: set[Observable]
+    modules: set[nn.Module]
+    per_slot: bool
     shares: list[Tensor]
 
 
 _OPEN: dict[object, _Recording] = {}  # Oldest first. Those of several threads end in any order.
-_LOCK = threading.Lock()
+_UNCOMPILED, _LOCK = contextlib.ExitStack(), threading.Lock()
 
 
-def _shares_for(layer: Observable) -> list[Tensor] | None:
-    """The newest recording's list, among this thread's if it has any."""
+def is_recording() -> bool:
+    return not torch.compiler.is_compiling() and bool(_OPEN) and not private.in_backward()
+
+
+def _watching() -> _Recording | None:
+    """The newest recording of a module that is running, among this thread's if it has any."""
+    running = [x for x in first_arguments("forward", "self") if isinstance(x, nn.Module)]
     with _LOCK:
-        watching = [each for each in _OPEN.values() if layer in each.layers]
-    own = [each for each in watching if each.thread == threading.get_ident()]
-    return (own or watching)[-1].shares if watching else None
+        found = [x for x in _OPEN.values() if not running or not x.modules.isdisjoint(running)]
+    own = [each for each in found if each.thread == threading.get_ident()]
+    return (own or found)[-1] if found else None
 
 
-# Pickles that release 0.1.0 made during a recording need this name to load.
-@private.never_compiled
-@torch.no_grad()
-def _observe(
-    layer: Observable, stream: Tensor | None, q: Tensor, k: Tensor, v: Tensor, options: Any
-) -> None:
-    if (shares := _shares_for(layer)) is None or private.in_backward():  # a recomputation
+def _lse(call: MoDACall) -> Tensor:
+    call = call._replace(return_lse=True, needs_grad=False)
+    return moda.REGISTRY.select(call, "auto").run(call)[1]  # type: ignore[no-any-return]
+
+
+def observe(call: MoDACall, is_packed: bool) -> None:
+    if (recording := _watching()) is None:
         return
-    if stream is None or not has_slots(stream):
-        shares.append(q.new_zeros(q.shape[:-1], dtype=torch.float32))
-        return
-    logits = {"scale": options.get("scale"), "softcap": options.get("softcap"), "return_lse": True}
-    mask = logits | {name: options.get(name) for name in ("causal", "window", "sinks")}
-    if (offsets := options["cu_seqlens"]) is None:
-        mask |= {name: options[name] for name in ("kv_start", "kv_end", "key_mask", "first_key")}
-        _, sequence_lse = moda_attention(q, k, v, **mask)
-    else:
-        mask |= {name: options.get(name) for name in ("block_table", "kv_end")}
-        mask["cu_seqlens_k"] = options.get("cu_seqlens_k")
-        _, sequence_lse = moda_attention_varlen(q, k, v, cu_seqlens_q=offsets, **mask)
-    slots = store.contents(stream) if isinstance(stream, Tensor) else DepthStream.read(stream)
-    _, depth_lse = depth_attention(q if offsets is None else q[None], *slots, **logits)
-    log_odds = (depth_lse.view_as(sequence_lse) - sequence_lse).mT
-    bias = options["depth_bias"]
-    shares.append((log_odds if bias is None else log_odds + bias).sigmoid())
+    shares = call.q.new_zeros((*call.q.shape[:3], 0), dtype=call.lse_dtype)
+    if call.depth_k is not None and call.depth_v is not None:
+        if call.partial_lse is None:
+            lses = [_lse(call._replace(depth_k=None, depth_v=None, current_depth=0))]
+        else:
+            lses = [call.partial_lse.nan_to_num(posinf=-math.inf, neginf=-math.inf)]
+        options = {name: getattr(call, name) for name in ("scale", "depth_bias", "softcap")}
+        step = 1 if recording.per_slot else call.current_depth
+        for slots in zip(call.depth_k.split(step, 2), call.depth_v.split(step, 2), strict=True):
+            alone = checks.depth_call(call.q, *slots, **options)
+            lses.append(_lse(alone._replace(depth_chunk=call.depth_chunk)))
+        shares = torch.stack(lses, -1).transpose(1, 2).softmax(-1)[..., 1:]
+    shares = shares if recording.per_slot else shares.sum(-1)
+    recording.shares.append(shares[0] if is_packed else shares)
+
+
+_observe = observe  # Pickles that release 0.1.0 made during a recording need this name to load.
 
 
 @contextlib.contextmanager
-def record_depth_share(model: nn.Module) -> Iterator[list[Tensor]]:
-    """Yields a list that gains a tensor for each call of a MoDA attention in the model.
+def record_depth_share(model: nn.Module, *, per_slot: bool = False) -> Iterator[list[Tensor]]:
+    """Yields a list that gains a tensor each time that a layer of the model attends with a stream.
 
     Each is [B, T, Hq], or [total, Hq] if packed: the softmax weight on all depth slots together.
     A thread that opens its own recording keeps its calls out of the other threads' lists.
+    Compiled code runs uncompiled meanwhile.
+
+    Args:
+        per_slot: adds a last axis, with the weight on each slot that the layer saw.
     """
-    layers = {module for module in model.modules() if isinstance(module, Observable)}
-    key, recording = object(), _Recording(threading.get_ident(), layers, [])
+    key, per_slot = object(), arguments.flag("per_slot", per_slot)
+    recording = _Recording(threading.get_ident(), set(model.modules()), per_slot, [])
     with _LOCK:
+        if not _OPEN and "torch._dynamo" in sys.modules:
+            _UNCOMPILED.enter_context(torch.compiler.set_stance("force_eager"))
         _OPEN[key] = recording
-        for layer in layers:
-            layer._observer = functools.partial(_observe, layer)
     try:
         yield recording.shares
     finally:
         with _LOCK:
             del _OPEN[key]
-            for layer in layers.difference(*(each.layers for each in _OPEN.values())):
-                layer._observer = None
+            if not _OPEN:
+                _UNCOMPILED.close()

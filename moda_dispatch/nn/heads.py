@@ -1,5 +1,6 @@
 """Normalises and rotates queries and keys: in one kernel where it can, or else in PyTorch."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -8,14 +9,17 @@ from torch import Tensor, nn
 
 from moda_backends.core import autocast, private, wiring
 from moda_backends.norm_rope import operator
-from moda_backends.stream.call import UNCHANGED, Transform
+from moda_backends.stream.call import Transform
 from moda_dispatch import dispatch, moda
 from moda_dispatch.nn import sharding
 from moda_dispatch.nn.rotary import Rotation, check_rotation, rotate
 
 
 class HeadNorm(nn.RMSNorm):
-    """Stays in its input's dtype under autocast, which would otherwise widen q and k."""
+    """An RMS norm of each head, which a `DepthStream` can apply as it writes a slot.
+
+    It stays in its input's dtype under autocast, which would otherwise widen q and k.
+    """
 
     def forward(self, x: Tensor) -> Tensor:
         with autocast.off(x.device):
@@ -50,40 +54,39 @@ def _is_stock(module: nn.Module, kind: type[nn.Module]) -> bool:
     return type(module) is kind and "forward" not in vars(module) and not private.has_hooks(module)
 
 
-def _can_fuse(x: Tensor, others: tuple[Tensor, ...], backend: str) -> bool:
-    first = moda.REGISTRY.requested(backend)[0]
-    return (
-        (first != dispatch.FALLBACK if x.is_cuda else first == "triton")
-        and wiring.is_plain((x, *others))
-        and operator.takes(x)
-        and all(each.device == x.device for each in others)
-    )
+def _in_kernel(norm: Any, dim: int) -> tuple[Tensor | None, float] | None:
+    """The weight and eps with which a kernel can stand in for the norm, if it can."""
+    if norm is None or _is_stock(norm, nn.Identity):
+        return None, 0.0
+    if isinstance(norm, _LocalNorm) or _is_stock(norm, HeadNorm):
+        weight = norm.weight
+        return None if norm.eps is None or weight.shape != (dim,) else (weight, norm.eps)
+    return None
 
 
-def fused_transform(
-    x: Tensor, norm: Any, rotation: Rotation | None, backend: str
-) -> Transform | None:
-    """The kernels' arguments for keys or queries like x, if they can do both steps."""
+def fused_transforms(
+    tensors: Sequence[Tensor], norms: Sequence[Any], rotation: Rotation | None, backend: str
+) -> list[Transform] | None:
+    """The kernels' arguments for some tokens' queries or keys, if they can do all the steps."""
+    x = tensors[0]
+    angles: tuple[Tensor, ...] = rotation or ()
     if rotation is not None:
         check_rotation(x, rotation)
-    weight, eps = None, 0.0
-    angles: tuple[Tensor, ...] = () if rotation is None else (rotation.cos, rotation.sin)
-    if any(part.requires_grad for part in angles):
+    steps: Any = [_in_kernel(norm, x.shape[-1]) for norm in norms]
+    if any(step is None for step in steps) or any(part.requires_grad for part in angles):
         return None
-    if norm is not None and not _is_stock(norm, nn.Identity):
-        is_ours = isinstance(norm, _LocalNorm) or _is_stock(norm, HeadNorm)
-        if not is_ours or norm.eps is None or norm.weight.shape != x.shape[-1:]:
+    if operands := [*angles, *(weight for weight, _ in steps if weight is not None)]:
+        first, device = moda.REGISTRY.requested(backend)[0], x.device
+        if first == dispatch.FALLBACK if x.is_cuda else first != "triton":
             return None
-        weight, eps = norm.weight, norm.eps
-    operands = angles if weight is None else (weight, *angles)
-    if not operands:
-        return UNCHANGED
-    if not _can_fuse(x, operands, backend):
-        return None
+        is_plain = wiring.is_plain((*tensors, *operands)) and all(map(operator.takes, tensors))
+        if not is_plain or any(each.device != device for each in operands):
+            return None
     # Autograd cannot save angles that were made in inference mode.
     if torch.is_grad_enabled() and not torch.compiler.is_compiling():
         angles = tuple(part.clone() if part.is_inference() else part for part in angles)
-    return Transform(weight, *(angles or (None, None)), eps)  # type: ignore[call-arg]
+    cos, sin = angles or (None, None)
+    return [Transform(weight, cos, sin, eps) for weight, eps in steps]
 
 
 def transformed(x: Tensor, by: Transform) -> Tensor:
@@ -93,11 +96,13 @@ def transformed(x: Tensor, by: Transform) -> Tensor:
 
 def norm_and_rotate(x: Tensor, norm: Any, rotation: Rotation | None, backend: str) -> Tensor:
     """x is [..., T, H, D]."""
-    if torch.compiler.is_compiling():  # which fuses them by itself
-        if rotation is not None:
-            check_rotation(x, rotation)
-    elif (by := fused_transform(x, norm, rotation, backend)) is not None:
-        return transformed(x, by)
+    if norm is None and rotation is None:
+        return x
+    # A compiler fuses them by itself.
+    if not torch.compiler.is_compiling() and (
+        by := fused_transforms([x], [norm], rotation, backend)
+    ):
+        return transformed(x, by[0])
     if norm is not None:
         return norm_and_rotate(norm(x), None, rotation, backend)
     return x if rotation is None else rotate(x, rotation)

@@ -45,6 +45,7 @@ def check_rotation(x: Tensor, rotation: Rotation) -> None:
 
 
 def rotate(x: Tensor, rotation: Rotation) -> Tensor:
+    check_rotation(x, rotation)
     cos, sin = (part.to(x.dtype).unsqueeze(-2) for part in rotation)
     first, second = x.chunk(2, -1)
     halves = (first * cos).addcmul(second, sin, value=-1), (second * cos).addcmul(first, sin)

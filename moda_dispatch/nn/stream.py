@@ -1,29 +1,32 @@
 """Carries each token's keys and values from layer to layer."""
 
-from typing import Any, cast
+from collections.abc import Sequence
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from moda_backends.moda.call import MoDABackend, MoDACall
-from moda_backends.stream import operators, store
-from moda_backends.stream.call import UNCHANGED, Choice, QueryNorm, Slot, Transform
+from moda_backends.moda.call import MoDACall
+from moda_backends.stream import handles, operators
+from moda_backends.stream.call import UNCHANGED, Choice, Slot, SlotShape, Transform
 from moda_dispatch import arguments, checks, moda
+from moda_dispatch.nn import depth_share
+from moda_dispatch.nn.heads import fused_transforms, norm_and_rotate, transformed
 from moda_dispatch.nn.plain_stream import PlainStream
+from moda_dispatch.nn.rotary import Rotation
 
-Checked = tuple[MoDACall, MoDABackend]
-_SLOT = ("B", "T", "Hkv", "D")
-_SLOTS = ("B", "T", "L", "Hkv", "D")
-_NO_NORM = QueryNorm(None, 0.0)
 _ATTEND = operators.Attend(moda.REGISTRY.backends)
+_ATTENTIONS = ["stream_attention", *(f"moda_in_{name}" for name in moda.REGISTRY.backends)]
+# For the policy of a selective checkpoint: with these saved, no attention runs twice.
+SAVED_OPERATORS = tuple(getattr(torch.ops.moda_dispatch, name).default for name in _ATTENTIONS)
 
 
 class DepthStream:
     """Functions on the depth slots written so far in one forward pass.
 
-    The stream itself is a plain tensor, so that checkpointing, `torch.compile` and FSDP all follow
-    its gradient, but only these functions can read it. A stream never changes: `attend` and
-    `append` return the one to go on with.
+    The stream itself is a small tensor, so that checkpointing, `torch.compile` and FSDP all follow
+    its gradient, but only these functions can read it. A stream never changes: each function
+    returns the one to go on with.
     """
 
     def __init__(self, *args: object, **kwargs: object) -> None:
@@ -37,10 +40,9 @@ class DepthStream:
             slot_bits: 8 stores the slots in 8 bits, with a scale for each token, slot and head.
                 Their gradients pass straight through the rounding.
         """
-        capacity = arguments.integer("capacity", capacity, 0)
-        dtype = torch.float32 if checked_slot_bits(slot_bits) is None else torch.int8
-        # Not the default device, which would take part in choosing where the first append runs.
-        return torch.empty(0, capacity, dtype=dtype, device="cpu")
+        dtype = torch.int16 if checked_slot_bits(slot_bits) is None else torch.int8
+        # On the CPU whatever the default device, so that k alone decides where the slots go.
+        return torch.empty(arguments.integer("capacity", capacity, 0), dtype=dtype, device="cpu")
 
     @staticmethod
     def from_slots(
@@ -51,11 +53,7 @@ class DepthStream:
         They are [B, T, L, Hkv, D], or [total, L, Hkv, D] if packed. `capacity` counts them too.
         """
         stream = DepthStream.empty(capacity, slot_bits=slot_bits)
-        layout = _SLOTS[1:] if isinstance(depth_k, Tensor) and depth_k.ndim == 4 else _SLOTS
-        arguments.tensor("depth_k", depth_k, layout)
-        arguments.tensor("depth_v", depth_v, layout)
-        arguments.shape("depth_v", depth_v, layout, tuple(depth_k.shape))
-        arguments.common_dtype({"depth_k": depth_k, "depth_v": depth_v})
+        _checked_pair("depth_k", depth_k, "depth_v", depth_v, "L", "Hkv")
         if (slots := depth_k.shape[-3]) > capacity:
             raise ValueError(f"capacity must be at least the {slots} slots given, got {capacity}")
         for k, v in zip(depth_k.unbind(-3), depth_v.unbind(-3), strict=True):
@@ -63,10 +61,32 @@ class DepthStream:
         return stream
 
     @staticmethod
-    def append(stream: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        """Adds a slot. k and v are [B, T, Hkv, D], or [total, Hkv, D] if packed."""
+    def append(
+        stream: Tensor, k: Tensor, v: Tensor | None, *, k_norm: nn.Module | None = None,
+        rotation: Rotation | None = None, backend: str = "auto",
+    ) -> Tensor:  # fmt: skip
+        """Adds a slot. k is [B, T, Hkv, D] and v [B, T, Hkv, Dv], without B if they are packed.
+
+        Args:
+            v: None if k has both, as [B, T, 2, Hkv, D]. That spares the backward a copy.
+            k_norm: as in `attend`, and so are `rotation` and `backend`.
+        """
         _check_stream(stream)
-        return _append(stream, Slot(*_checked_slot(k, v)), UNCHANGED)
+        both = None
+        if v is None:
+            if not isinstance(k, Tensor) or k.ndim < 4 or k.shape[-3] != 2:
+                raise ValueError("with v=None, k must be a tensor of [B, T, 2, Hkv, D]")
+            both, (k, v) = k[None] if k.ndim == 4 else k, k.unbind(-3)
+        if (by := _fused(stream, [k], v, [k_norm], rotation, backend)) is None:
+            k, by, both = norm_and_rotate(k, k_norm, rotation, backend), [UNCHANGED], None
+        k, v = _checked_pair("k", k, "v", v, "Hkv")
+        if isinstance(stream, PlainStream):
+            return stream.with_slot(k, v)
+        _check_dtype(stream, k)
+        slot = Slot(k, v, False) if both is None else Slot(both.to(k.dtype), None, True)
+        shape = SlotShape._make((*k.shape, v.shape[3]))
+        longer: Tensor = operators.append(operators.stream_of(stream), shape, by[0], slot)[0]
+        return longer
 
     @staticmethod
     def attend(
@@ -75,6 +95,10 @@ class DepthStream:
         k: Tensor,
         v: Tensor,
         *,
+        append: bool = False,
+        q_norm: nn.Module | None = None,
+        k_norm: nn.Module | None = None,
+        rotation: Rotation | None = None,
         causal: bool = True,
         scale: float | None = None,
         window: int | None = None,
@@ -95,25 +119,71 @@ class DepthStream:
         """`moda_attention` over the stream's slots. Returns (out, the stream to go on with).
 
         Args:
-            cu_seqlens: makes it `moda_attention_varlen`, with these offsets for q and k.
-            cu_seqlens_k: the keys' offsets, if they differ.
+            append: k and v also become the next slot, and are kept only once. If they have earlier
+                tokens too, as a cache's do, the slot is their last Tq.
+            q_norm: applied to each head of q first. With `append`, a `HeadNorm` and the rotation
+                share the pass that writes the slot.
+            k_norm: the same for k.
+            rotation: applied to q and k, after their norms.
+            cu_seqlens: makes it `moda_attention_varlen`, with these offsets for q, and for k
+                unless there is a `cu_seqlens_k`.
             first_token: where q starts among the stream's tokens, if it is only a run of them.
         """
         _check_stream(stream)
-        call = _call(
-            q, k, v, causal=causal, scale=scale, window=window, kv_start=kv_start, kv_end=kv_end,
-            key_mask=key_mask, first_key=first_key, cu_seqlens=cu_seqlens, depth_chunk=depth_chunk,
-            depth_bias=depth_bias, softcap=softcap, sinks=sinks, cu_seqlens_k=cu_seqlens_k,
-            block_table=block_table, also_reads=(stream,),
+        # Validation multiplies q by a scale that is not positive, which must follow its norm.
+        may_fuse = arguments.flag("append", append) and scale is None
+        by = _fused(stream, (q, k), v, (q_norm, k_norm), rotation, backend) if may_fuse else None
+        if by is None:
+            q = norm_and_rotate(q, q_norm, rotation, backend)
+            k = norm_and_rotate(k, k_norm, rotation, backend)
+        q_by, k_by = by or (UNCHANGED, UNCHANGED)
+        options: dict[str, Any] = dict(  # noqa: C408
+            causal=causal, scale=scale, window=window, kv_end=kv_end, depth_bias=depth_bias,
+            softcap=softcap, sinks=sinks, block_table=block_table,
+            also_reads=(stream, q_by.weight, k_by.weight),
         )  # fmt: skip
-        if isinstance(stream, PlainStream) and stream.slots is not None:
-            keys, values = stream.slots.unbind(3)
-            call = call._replace(depth_k=keys, depth_v=values, current_depth=keys.shape[2])
-        if isinstance(stream, PlainStream) or store.is_empty(stream):
-            out, _ = moda.REGISTRY.select(call, backend).run(call)
+        masks: dict[str, Any] = {"kv_start": kv_start, "key_mask": key_mask, "first_key": first_key}
+        if cu_seqlens is None and cu_seqlens_k is None:
+            call = checks.dense_call(q, k, v, depth_chunk=depth_chunk, **masks, **options)
+        elif cu_seqlens is None:
+            raise ValueError("cu_seqlens_k needs cu_seqlens")
+        elif depth_chunk != 1 or any(x is not None for x in masks.values()):
+            raise ValueError(f"cu_seqlens cannot be combined with depth_chunk, {', '.join(masks)}")
         else:
-            out, stream = _attend(stream, call, first_token, backend)
-        return out if cu_seqlens is None else out.squeeze(0), stream
+            options.update(cu_seqlens_q=cu_seqlens, cu_seqlens_k=cu_seqlens_k)
+            call = checks.packed_call(q, k, v, **options)
+        if first_token is not None:
+            first_token = arguments.integer("first_token", first_token, 0)
+        if append:
+            _check_appendable(call, first_token)
+        return _attend(stream, call, backend, q.ndim == 3, first_token, append, q_by, k_by)
+
+    @staticmethod
+    def attend_depth(
+        stream: Tensor,
+        q: Tensor,
+        *,
+        partial: tuple[Tensor, Tensor] | None = None,
+        scale: float | None = None,
+        depth_bias: Tensor | None = None,
+        softcap: float | None = None,
+        backend: str = "auto",
+    ) -> tuple[Tensor, Tensor]:
+        """`depth_attention` over the stream's slots. Returns (out, the stream to go on with).
+
+        Args:
+            partial: the (out, lse) of any kernel's attention over the sequence, which makes this
+                MoDA. To train, that kernel must take a gradient for its lse.
+        """
+        _check_stream(stream)
+        sizes = head_sizes(stream)
+        options = {"scale": scale, "depth_bias": depth_bias, "softcap": softcap}
+        call = checks.call_without_keys(q, sizes, (None, None), partial, stream, **options)
+        if sizes is not None or partial is None:
+            return _attend(stream, call, backend, q.ndim == 3)
+        if depth_share.is_recording():
+            depth_share.observe(call, q.ndim == 3)
+        return partial[0], stream
 
     @staticmethod
     def read(stream: Tensor) -> tuple[Tensor, Tensor]:
@@ -122,18 +192,10 @@ class DepthStream:
         It breaks a compiled graph.
         """
         _check_stream(stream)
-        if not has_slots(stream):
+        if head_sizes(stream) is None:
             raise ValueError("this DepthStream has no slots to read yet")
-        if isinstance(stream, PlainStream):
-            return stream.slots[:, :, :, 0].clone(), stream.slots[:, :, :, 1].clone()
-        keys, values = operators.read(stream)
+        keys, values, _ = _read(stream)
         return keys, values
-
-
-def has_slots(stream: Any) -> bool:
-    return (
-        stream.slots is not None if isinstance(stream, PlainStream) else not store.is_empty(stream)
-    )
 
 
 def checked_slot_bits(slot_bits: Any) -> int | None:
@@ -142,166 +204,123 @@ def checked_slot_bits(slot_bits: Any) -> int | None:
     return None if slot_bits is None else 8
 
 
-def append_stacked(stream: Tensor, both: Tensor, by: Transform) -> Tensor:
-    """`append` for keys and values in one tensor, [..., T, 2, Hkv, D], with the keys' transform."""
-    _check_stream(stream)
-    return _append(stream, Slot(both[None] if both.ndim == 4 else both, None, True), by)
-
-
-def attend_and_append(
-    stream: Tensor, q: Tensor, k: Tensor, v: Tensor, q_by: Transform, k_by: Transform, backend: str,
-    **options: Any,
-) -> tuple[Tensor, Tensor] | None:  # fmt: skip
-    """`attend`, then `append` of the same k and v, which are then kept only once, as the slot.
-
-    q and k first go through their transforms, which share a rotation. Returns None if the backend
-    is a user's own, or the stream a plain one.
-    """
-    options["also_reads"] = stream, q_by.weight, k_by.weight
-    if (checked := _checked_layer(stream, q, k, v, backend, options)) is None:
-        return None
-    call, chosen = checked
-    choice, norm = Choice(chosen.name, 0, True), QueryNorm(q_by.weight, q_by.eps)
-    out, _, _, longer = _ATTEND(operators.stream_of(stream), choice, k_by, norm, call)
-    return out if options["cu_seqlens"] is None else out.squeeze(0), longer
-
-
-def _checked_layer(
-    stream: Tensor, q: Tensor, k: Tensor, v: Tensor, backend: str, options: dict[str, Any]
-) -> Checked | None:
-    _check_stream(stream)
-    if isinstance(stream, PlainStream):
-        return None
-    call = _call(q, k, v, **options)
-    if not store.is_empty(stream):
-        _check_fit(stream, call.q, call.k.shape)
-    chosen = _select(stream, call, 0, backend)
-    return None if chosen._passes is None else (call, chosen)
-
-
-def attend_then_append(
-    stream: Tensor, q: Tensor, k: Tensor, v: Tensor, slot: tuple[Tensor, Tensor], backend: str,
-    **options: Any,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
-    """`attend`, then `append` of another k and v, such as a cache's newest."""
-    is_inference = not torch.compiler.is_compiling() and not torch.is_grad_enabled()
-    if is_inference and (step := _checked_step(stream, q, k, v, backend, options, *slot)):
-        new = Slot(*slot) if slot[0].ndim == 4 else Slot(slot[0][None], slot[1][None])
-        if result := operators.step(stream, *step, new):
-            return result if options["cu_seqlens"] is None else (result[0].squeeze(0), result[1])
-    out, stream = DepthStream.attend(stream, q, k, v, backend=backend, **options)
-    return out, DepthStream.append(stream, *slot)
-
-
-def _checked_step(
-    stream: Tensor, q: Tensor, k: Tensor, v: Tensor, backend: str, options: dict[str, Any],
-    *slot: Tensor,
-) -> Checked | None:  # fmt: skip
-    """None for anything unusual, which `attend` and `append` then judge."""
-    _check_stream(stream)
-    call = _call(q, k, v, **options)
-    (k, _), q = _checked_slot(*slot), call.q
-    batch, tokens, _, dim = q.shape
-    fits = k.shape == (batch, tokens, call.k.shape[2], dim) and call.v.shape[3] == dim
-    alike = k.device == q.device and all(x.dtype == q.dtype for x in slot)
-    if isinstance(stream, PlainStream) or not fits or not alike:
-        return None
-    if not store.is_empty(stream):
-        _check_fit(stream, k, k.shape)
-    chosen = _select(stream, call, 0, backend)
-    # With no slots, the `torch` backend's own run can hand the call to SDPA.
-    if chosen._passes is None or (store.is_empty(stream) and not chosen._passes.depth_kernel):
-        return None
-    return call, chosen
-
-
-def _checked_slot(k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-    layout = _SLOT[1:] if isinstance(k, Tensor) and k.ndim == 3 else _SLOT
-    arguments.keys_and_values(k, v, layout)
-    if dtype := arguments.common_dtype({"k": k, "v": v}):
-        k, v = k.to(dtype), v.to(dtype)
-    return (k[None], v[None]) if k.ndim == 3 else (k, v)
-
-
-def _call(q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor | None, **options: Any) -> MoDACall:
-    if cu_seqlens is None:
-        if options.pop("cu_seqlens_k", None) is not None:
-            raise ValueError("cu_seqlens_k needs cu_seqlens")
-        return checks.dense_call(q, k, v, **options)
-    ranges = [options.pop(name, None) for name in ("kv_start", "key_mask", "first_key")]
-    if options.get("block_table") is None:
-        ranges.append(options.pop("kv_end", None))
-    if any(x is not None for x in ranges) or options.pop("depth_chunk", 1) != 1:
-        raise ValueError(
-            "cu_seqlens cannot be combined with kv_start, kv_end or depth_chunk, "
-            "nor with key_mask or first_key"
-        )
-    return checks.packed_call(q, k, v, cu_seqlens_q=cu_seqlens, **options)
-
-
-def _append(stream: Any, slot: Slot, by: Transform) -> Tensor:
-    if isinstance(stream, PlainStream):
-        assert slot.v is not None and by.does_nothing
-        return cast(Tensor, stream.with_slot(slot.k, slot.v))  # Layers only pass it on.
-    if not store.is_empty(stream):
-        _check_fit(stream, slot.k, (*slot.k.shape[:2], *slot.k.shape[-2:]))
-    longer: Tensor = operators.append(operators.stream_of(stream), by, slot)[0]
-    return longer
-
-
 def _check_stream(stream: object) -> None:
-    if isinstance(stream, PlainStream):
+    if isinstance(stream, PlainStream) or (isinstance(stream, Tensor) and handles.may_be(stream)):
         return
-    dims = stream.ndim if isinstance(stream, Tensor) else 0
-    if not isinstance(stream, Tensor) or not (dims == 6 or (dims == 2 and stream.shape[0] == 0)):
-        got = f"shape {list(stream.shape)}" if isinstance(stream, Tensor) else type(stream).__name__
-        raise TypeError(f"stream must come from DepthStream.empty(capacity) or a layer, got {got}")
+    got = f"shape {list(stream.shape)}" if isinstance(stream, Tensor) else type(stream).__name__
+    raise TypeError(f"stream must come from DepthStream.empty(capacity) or a layer, got {got}")
 
 
-def _check_fit(stream: Tensor, like: Tensor, shape: tuple[int, ...]) -> None:
-    batch, tokens, _, _, heads, dim = stream.shape
-    if tuple(shape) != (batch, tokens, heads, dim):
-        advice = "Start a new stream for each forward pass."
-        if tuple(shape[2:]) != (heads, dim):
-            advice = "Layers that share a stream need the same kv_heads and head_dim."
-        raise ValueError(
-            f"this DepthStream's slots are [B, T, Hkv, D] = {[batch, tokens, heads, dim]}, but the "
-            f"call needs {list(shape)}. {advice}"
-        )
-    if like.dtype != stream.dtype or like.device != stream.device:
+def _check_dtype(stream: Tensor, like: Tensor) -> None:
+    if not handles.is_empty(stream) and (like.dtype, like.device) != (stream.dtype, stream.device):
         if not torch.compiler.is_compiling():
-            store.slots_of(stream)  # Raises if it is the stream that was cast or moved.
+            handles.slots_of(stream)  # Raises if it is the stream that was cast or moved.
         raise TypeError(
             f"this DepthStream's slots are {stream.dtype} on {stream.device}, "
             f"but the call is in {like.dtype} on {like.device}"
         )
 
 
+def _check_appendable(call: MoDACall, first_token: int | None) -> None:
+    tokens, keys = call.q.shape[1], call.k.shape[1]
+    are_last = call.kv_end is None and call.cu_seqlens_q is None and keys > tokens
+    is_scattered = call.block_table is not None or call.cu_seqlens_k is not call.cu_seqlens_q
+    if first_token is not None or is_scattered or not (keys == tokens or are_last):
+        raise ValueError(
+            "append=True needs k and v to end with the queries' own tokens, and those to be all of "
+            "the stream's: call DepthStream.append with the new keys and values"
+        )
+
+
+def _checked_pair(k_name: str, k: Any, v_name: str, v: Any, *axes: str) -> tuple[Tensor, Tensor]:
+    """In autocast's dtype, and if they are packed, as a batch of one."""
+    is_packed = isinstance(k, Tensor) and k.ndim == len(axes) + 2
+    axes = ("total", *axes) if is_packed else ("B", "T", *axes)
+    arguments.local_tensor(k_name, k, (*axes, "D"))
+    arguments.local_tensor(v_name, v, (*axes, "Dv"))
+    arguments.shape(v_name, v, (*axes, "Dv"), (*k.shape[:-1], v.shape[-1]))
+    if dtype := arguments.common_dtype({k_name: k, v_name: v}):
+        k, v = k.to(dtype), v.to(dtype)
+    return (k[None], v[None]) if is_packed else (k, v)
+
+
+def _fused(
+    stream: Any, tensors: Sequence[Any], v: Any, norms: Sequence[Any], rotation: Any, backend: str
+) -> list[Transform] | None:
+    """How the stream's own kernels would apply the norms and the rotation, if they can."""
+    if rotation is None and all(norm is None for norm in norms):
+        return [UNCHANGED] * len(norms)
+    if not all(isinstance(x, Tensor) for x in (stream, *tensors, v)) or v.ndim < 3:
+        return None
+    fits = all(x.shape[:-2] == v.shape[:-2] and x.shape[-1] == v.shape[-1] for x in tensors)
+    return fused_transforms(tensors, norms, rotation, backend) if fits else None
+
+
+def head_sizes(stream: Any) -> Any:
+    """Hkv and Dv, or None if there are no slots."""
+    if isinstance(stream, PlainStream):
+        return None if stream.values is None else tuple(stream.values.shape[3:])
+    return None if handles.is_empty(stream) else tuple(stream.shape[1:3])
+
+
+def _read(stream: Any) -> Any:
+    """Returns depth_k, depth_v and the stream to go on with."""
+    if isinstance(stream, PlainStream):
+        return stream.keys, stream.values, stream
+    if torch.compiler.is_compiling():  # which cannot know their shapes
+        return torch.compiler.disable(operators.read)(stream)
+    return operators.read(stream)
+
+
+def _spelt_out(
+    stream: Any, call: MoDACall, first_token: int | None, q_by: Transform, k_by: Transform
+) -> tuple[MoDACall, Any]:
+    """The call with its slots as ordinary tensors, and the stream to go on with."""
+    call = call._replace(q=transformed(call.q, q_by), k=transformed(call.k, k_by))
+    if head_sizes(stream) is None:
+        return call, stream
+    (keys, values, stream), (batch, tokens, _, dim) = _read(stream), call.q.shape
+    if first_token is not None:
+        keys, values = (x.narrow(1, first_token, tokens) for x in (keys, values))
+    needed = (batch, tokens, keys.shape[2], call.k.shape[2])
+    for name, x, size in (("keys", keys, dim), ("values", values, call.v.shape[3])):
+        arguments.shape(f"the stream's {name}", x, ("B", "T", "L", "Hkv", "D"), (*needed, size))
+    return call._replace(depth_k=keys, depth_v=values, current_depth=keys.shape[2]), stream
+
+
 def _attend(
-    stream: Tensor, call: MoDACall, first_token: int | None, request: str
-) -> tuple[Tensor, Tensor]:
-    batch, tokens, _, dim = call.q.shape
-    if call.v.shape[3] != dim:
-        raise ValueError(f"a DepthStream needs Dv = D, got {call.v.shape[3]} and {dim}")
-    first = 0 if first_token is None else arguments.integer("first_token", first_token, 0)
-    held = tokens if first_token is None else max(first + tokens, stream.shape[1])
-    _check_fit(stream, call.q, (batch, held, call.k.shape[2], dim))
+    stream: Any, call: MoDACall, request: str, is_packed: bool, first_token: int | None = None,
+    append: bool = False, q_by: Transform = UNCHANGED, k_by: Transform = UNCHANGED,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    (batch, tokens, _, dim), (_, keys, heads, v_dim) = call.q.shape, call.v.shape
+    is_handle, shown, at_once = isinstance(stream, Tensor), call, append
+    if not is_handle:
+        shown, _ = _spelt_out(stream, call, first_token, q_by, k_by)
+    elif not handles.is_empty(stream):
+        _check_dtype(stream, call.q)
+        # Backends choose by metadata alone, so they are shown a stand-in for a full stream.
+        size, strides = (batch, tokens, stream.shape[0], heads), (0,) * 5
+        depth_k = stream.as_strided((*size, dim), strides)
+        depth_v = depth_k if dim == v_dim else stream.as_strided((*size, v_dim), strides)
+        shown = call._replace(depth_k=depth_k, depth_v=depth_v, current_depth=size[2])
+    backend = moda.REGISTRY.select(shown, request)
+    if depth_share.is_recording():
+        if first_token is not None:
+            raise ValueError("attention cannot be observed under context parallelism")
+        with torch.no_grad():
+            depth_share.observe(_spelt_out(stream, call, None, q_by, k_by)[0], is_packed)
 
-    backend = _select(stream, call, first, request)
-    if backend._passes is None:  # a user's own, which cannot add to a shared gradient
-        keys, values = (x.narrow(1, first, tokens) for x in operators.read(stream))
-        call = call._replace(depth_k=keys, depth_v=values, current_depth=keys.shape[2])
-        return backend.run(call)[0], stream
-    choice = Choice(backend.name, first, False)
-    out, _, _, renewed = _ATTEND(operators.stream_of(stream), choice, UNCHANGED, _NO_NORM, call)
-    return out, renewed if stream.requires_grad else stream
-
-
-def _select(stream: Tensor, call: MoDACall, first_token: int, request: str) -> MoDABackend:
-    """Objections read only metadata, so they can be shown the handle, as if it were full."""
-    if not store.is_empty(stream):
-        slots = stream.select(3, 0)
-        if (tokens := call.q.shape[1]) != stream.shape[1]:
-            slots = slots.narrow(1, first_token, tokens)
-        call = call._replace(depth_k=slots, depth_v=slots, current_depth=slots.shape[2])
-    return moda.REGISTRY.select(call, request)
+    if is_handle and (append or shown is not call) and backend._passes is not None:
+        # The attention's backward can add a slot's gradient to dk and dv only if they match.
+        if call.needs_grad and keys != tokens:
+            at_once = False
+        choice = Choice(backend.name, first_token, at_once, q_by.weight, q_by.eps)
+        shape = SlotShape(batch, tokens, heads, dim, v_dim)
+        out, _, renewed, *_ = _ATTEND(operators.stream_of(stream), shape, choice, k_by, call)
+        stream = renewed if at_once or stream.requires_grad else stream
+    else:  # With no slots, a plain stream, or a user's own backend.
+        (call, stream), at_once = _spelt_out(stream, call, first_token, q_by, k_by), False
+        out, _ = backend.run(call)
+    if append and not at_once:
+        stream = DepthStream.append(stream, call.k[:, keys - tokens :], call.v[:, keys - tokens :])
+    return out.squeeze(0) if is_packed else out, stream

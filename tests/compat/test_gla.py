@@ -60,13 +60,6 @@ def test_parallel_simple_gla(gate):
     expected(args).check(results_of(out, args))
 
 
-def test_head_first():
-    args = stateless()
-    swapped = {name: args[name].transpose(1, 2) for name in "qkvg"}
-    out, _ = compat.parallel_simple_gla(**swapped, head_first=True)
-    expected(args).check(results_of(out.transpose(1, 2), args))
-
-
 def test_parallel_simple_gla_refuses_a_gate_for_each_channel():
     with pytest.raises(ValueError, match=r"g must be \[B, T, H\]"):
         simple(compat.parallel_simple_gla, stateless("channel"))
@@ -88,13 +81,12 @@ def test_attentions_and_their_gradients(change):
     assert_same(results_of(attentions, args), results_of(weights.float(), exact))
 
 
-@pytest.mark.parametrize("eighth", [True, False, None, torch.tensor([0, 4, 9])], ids=str)
+@pytest.mark.parametrize("eighth", [False, None, torch.tensor([0, 4, 9])], ids=str)
 def test_the_eighth_argument_is_head_first_or_offsets_on_the_cpu(eighth):
     args = stateless(cu=(0, 4, 9))
-    swap = (lambda x: x.transpose(1, 2)) if eighth is True else (lambda x: x)
-    inputs = (swap(args[name]) for name in "qkvg")
+    inputs = (args[name] for name in "qkvg")
     out, _ = compat.parallel_simple_gla(*inputs, None, False, args["cu_seqlens"], eighth)
-    expected(args).check(results_of(swap(out), args))
+    expected(args).check(results_of(out, args))
 
 
 # Each function's arguments after q, k and v, in fla 0.6.2's order.
@@ -102,7 +94,6 @@ STATES = "scale initial_state output_final_state"
 RECURRENT = f"{STATES} reverse state_v_first cu_seqlens out"
 ORDERS = {
     "chunk_gla": f"g {STATES} state_v_first cu_seqlens cu_seqlens_cpu return_intermediate_states",
-    "fused_chunk_gla": f"g {STATES}",
     "fused_recurrent_gla": f"gk gv {RECURRENT}",
     "chunk_simple_gla": f"g g_gamma {STATES} state_v_first cu_seqlens cu_seqlens_cpu",
     "fused_chunk_simple_gla": f"g g_gamma {STATES} cu_seqlens",
@@ -159,13 +150,12 @@ def test_no_gate_and_the_older_name_of_state_v_first(name):
 @pytest.mark.parametrize(
     ("name", "options", "message"),
     [
-        ("fused_chunk_gla", {"head_first": True}, "head_first must be False"),
+        ("parallel_simple_gla", {"head_first": True}, "head_first must be False"),
         ("fused_recurrent_gla", {"gv": torch.ones(1)}, "gv must be None"),
         ("fused_recurrent_gla", {"out": torch.ones(1)}, "out must be None"),
         ("fused_recurrent_gla", {"reverse": True}, "reverse must be False"),
         ("fused_recurrent_simple_gla", {"out": torch.ones(1)}, "out must be None"),
         ("fused_recurrent_simple_gla", {"reverse": True}, "reverse must be False"),
-        ("chunk_simple_gla", {"head_first": True}, "head_first must be False"),
         (
             "chunk_simple_gla",
             {"g_gamma": torch.ones(1), "chunk_size": 32},

@@ -13,8 +13,9 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
     checkpoint_wrapper,
 )
 
-from moda_backends.stream import store
+from moda_backends.stream import handles
 from moda_dispatch.hf import add_depth, from_llama
+from moda_dispatch.hf.layers import _WithDepth
 from moda_dispatch.nn import record_depth_share
 from tests.harness import DEVICE
 from tests.hf.families import (
@@ -155,10 +156,8 @@ def test_pytorchs_own_checkpoint_wrapper(part):
 @pytest.mark.parametrize("part", ["layer", "attention"])
 def test_a_forward_with_no_backward_frees_its_slots(part):
     model, buffers = wrapped(part, CheckpointImpl.NO_REENTRANT), []
-    next(
-        x for x in model.modules() if hasattr(x, "_observer") and "mlp" in x._modules
-    ).register_forward_hook(
-        lambda _, args, out: buffers.append(weakref.ref(store.slots_of(out[1]).buffer))
+    next(x for x in model.modules() if isinstance(x, _WithDepth)).register_forward_hook(
+        lambda _, args, out: buffers.append(weakref.ref(handles.slots_of(out[1]).buffer))
     )
     model(IDS)
     gc.collect()

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from transformers.debug_utils import DebugUnderflowOverflow
 
 from tests.hf.families import IDS, concatenated, converted, needs_transformers
 from tests.hf.test_masks import both_kinds, ours
@@ -73,3 +74,11 @@ def test_chosen_hidden_states_in_a_compiled_graph():
     every = model(IDS, output_hidden_states=True).hidden_states
     assert first is None and third is None
     assert_same(torch.stack([second, last]), torch.stack(every[1::2]))
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_search_for_overflows_finds_none_in_the_stream(name):
+    model = MODELS[name]()
+    expected = model(IDS).logits
+    DebugUnderflowOverflow(model)
+    torch.testing.assert_close(model(IDS).logits, expected)

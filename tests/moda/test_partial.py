@@ -7,7 +7,6 @@ import pytest
 import torch
 
 from moda_backends.moda import depth
-from moda_backends.moda.call import MoDACall
 from moda_dispatch import Backend, depth_attention, explain, moda_attention, moda_attention_varlen
 from moda_dispatch.moda import REGISTRY
 from tests.harness import DEVICE, OWN_BACKENDS, Case, Expected, differentiate
@@ -105,8 +104,3 @@ def test_a_backend_names_it_as_the_caller_does(supports):
     with mock.patch.dict(REGISTRY.backends, mine=Backend("mine", print, lambda _: (), supports)):
         reasons = explain(depth_attention, *args, partial=partial).objections["mine"]
     assert reasons == ([] if supports else ["does not support partial"])
-
-
-def test_every_newer_field_belongs_to_an_option():
-    fields = {x.removesuffix("_out").removesuffix("_lse") for x in MoDACall._field_defaults}
-    assert fields == set(MoDACall.newer_options())

@@ -2,13 +2,11 @@
 
 import copy
 import itertools
-from unittest import mock
 
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from moda_backends.stream import operators
 from moda_dispatch import moda_weights
 from moda_dispatch.nn import (
     DepthStream,
@@ -156,12 +154,13 @@ def test_state_dict_names_and_shapes():
 X = torch.zeros(2, 3, 32)
 
 
-def test_nothing_can_follow_the_last_block():
-    block = MoDABlock(32, 4, last=True)
-    x, stream = block(X, DepthStream.empty(2))
-    assert block(X)[1] is None
-    with pytest.raises(ValueError, match="its capacity is 0 slots"):
-        block(x, stream)
+def test_the_last_block_only_reads():
+    stack = models.blocks(3)
+    x, last = models.tokens(2, 5, like=stack), MoDABlock(32, 4, 2, ffn=24, last=True).double()
+    last.load_state_dict(stack[2].state_dict())
+    out, stream = last(*stack[1](*stack[0](x, DepthStream.empty(4))))
+    assert_same(out, concatenated(stack, x))
+    assert DepthStream.read(stream)[0].shape[2] == 4 and last(x)[1] is None
     with pytest.raises(ValueError, match="last block's ffn_slot"):
         MoDABlock(32, 4, ffn_slot=True, last=True)
 
@@ -328,7 +327,7 @@ def test_blocks_with_a_key_mask_and_first_keys():
 
 @pytest.mark.parametrize("slot_bits", [None, 8])
 @pytest.mark.parametrize("narrow", [False, True], ids=["float32", "autocast"])
-def test_a_step_with_no_gradient_equals_one_through_the_operators(slot_bits, narrow):
+def test_a_step_with_no_gradient_equals_one_through_autograd(slot_bits, narrow):
     stack = models.blocks(dtype=torch.float32, depth_bias=1.0).requires_grad_(False)
     x = models.tokens(2, 6, like=stack).detach()
 
@@ -341,9 +340,7 @@ def test_a_step_with_no_gradient_equals_one_through_the_operators(slot_bits, nar
                     out, stream = block(out, stream, cache=cache)
         return out, *DepthStream.read(stream)
 
-    with mock.patch.object(operators, "_step", wraps=operators._step) as step:
-        torch.testing.assert_close(generate(False), generate(True), rtol=0, atol=0)
-    assert step.call_count == 2 * (len(stack) - 1)
+    torch.testing.assert_close(generate(False), generate(True), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("compile_", [False, True])

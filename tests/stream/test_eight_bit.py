@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from moda_backends.moda import depth, eight_bit
-from moda_backends.stream import launchers, store
-from moda_backends.stream.call import UNCHANGED
+from moda_backends.stream import handles, launchers
+from moda_backends.stream.call import NEITHER, UNCHANGED, Pair
 from moda_dispatch.nn import DepthStream
 from tests import models
 from tests.harness import (
@@ -31,10 +31,9 @@ def stored(k, v):
 
 
 def by_the_kernel(k, v):
-    words = k.new_empty(*k.shape[:2], 1, *k.shape[2:], dtype=torch.int16)
-    scales = words.new_empty(*words.shape[:-1], 1, dtype=torch.int32)
-    launchers.write(k, v, UNCHANGED, None, words, scales, 0)
-    return [x[:, :, 0] for x in eight_bit.decode(words, scales, k.dtype)]
+    rounded = Pair(torch.empty_like(k, dtype=torch.int16), k[..., :1].int())
+    launchers.write(Pair(k, v), UNCHANGED, NEITHER, rounded, None)
+    return list(eight_bit.decode(*rounded, k.dtype, k.shape[3], k.shape[3]))
 
 
 either_writer = pytest.mark.parametrize("write", [stored, by_the_kernel])
@@ -78,7 +77,7 @@ def test_so_does_attention_to_it(backend):
 
 def test_the_slots_take_half_the_memory():
     k = torch.ones(1, 3, 2, 64, dtype=torch.bfloat16)
-    buffer = store.slots_of(DepthStream.append(DepthStream.empty(4, slot_bits=8), k, k)).buffer
+    buffer = handles.slots_of(DepthStream.append(DepthStream.empty(4, slot_bits=8), k, k)).buffer
     assert buffer.memory.depth_k.nbytes + buffer.memory.depth_v.nbytes == 4 * k.nbytes * (
         1 + 2 / 64
     )
@@ -90,6 +89,8 @@ CASES = {
     "float32": Case(tq=3, tk=20, kv_start=(0, 5), dim=24, dtype=torch.float32),
     "packed": Case(tq=12, cu_q=(0, 4, 10)),
     "wide heads": Case(1, 3, heads=6, kv_heads=2, dim=128),
+    "narrower values": Case(tq=3, dim=48, v_dim=24),
+    "wider values": Case(tq=3, dim=16, v_dim=72),
     "chunks": Case(1, 6, depth_chunk=4, slots=2),
 }
 
@@ -122,7 +123,7 @@ def test_every_backend_matches_the_rounded_slots(backend, name):
     check(backend, CASES[name])
 
 
-@pytest.mark.parametrize("name", ["default", "float16", "packed", "wide heads"])
+@pytest.mark.parametrize("name", ["default", "float16", "packed", "wide heads", "wider values"])
 def test_overlapped(name, overlapping):
     check("triton", CASES[name])
     assert overlapping.call_count == 2

@@ -145,33 +145,15 @@ def test_unused_packed_rows_get_no_gradient(deterministic):
     assert model.check(model.loss(layer)) == []
 
 
-def test_a_hook_sees_the_whole_gradient():
-    seen = {}
-    for backend in ("torch", "triton"):
-        model = Model(first=17)
-        model.options = lambda layer, backend=backend: {"backend": backend}
-        loss, stream = model.layer(0, model.start())
-        stream.register_hook(lambda grad, key=backend: seen.update({key: grad[:, :, :18].clone()}))
-        passes = model.check(loss + model.loss(stream=stream, indices=(1, 2, 3)))
-    assert passes == [(3, 18)]  # for the hook
-    assert_same(seen["triton"], seen["torch"])
-
-
-@pytest.mark.parametrize(
-    "double",
-    [
-        lambda grad: setattr(grad, "data", 2 * grad.data),
-        lambda grad: grad.mul_(2),
-        lambda grad: 2 * torch.tensor(grad.tolist(), device=DEVICE),
-    ],
-    ids=["assigning data", "in place", "through a list"],
-)
-def test_a_hook_can_change_the_gradient(double):
+def test_a_read_among_the_layers_adds_its_gradient():
     model = Model(first=17, layers=2)
-    stream = model.start()
-    stream.register_hook(double)
-    model.loss(stream=stream).backward()
-    assert_same(model.inputs["slots"].grad[:17], 2 * model.expected()["slots"][:17])
+    loss, stream = model.layer(0, model.start())
+    keys, values = DepthStream.read(stream)
+    (loss + model.layer(1, stream)[0] + keys.sum() + 2 * values.sum()).backward()
+    expected = model.expected()["slots"]
+    expected[:18, 0] += 1
+    expected[:18, 1] += 2
+    assert_same(model.inputs["slots"].grad, expected)
 
 
 def test_two_branches():
@@ -227,16 +209,11 @@ def test_branches_from_a_compiled_graphs_input():
     model.check(compiled(lambda x: model.layer(0, x)[0] + model.layer(1, x)[0])(model.start()))
 
 
-def test_a_stream_that_a_graph_changes_on_its_way_out_is_refused():
+def test_a_stream_that_a_graph_copies_on_its_way_out_is_refused():
     model = Model(first=3, layers=2)
-
-    def sliced(stream):
-        loss, stream = model.layer(0, stream)
-        return loss, stream.narrow(2, 0, stream.shape[2])
-
-    loss, stream = compiled(sliced)(model.start())
-    with pytest.raises(RuntimeError, match="changed a DepthStream on its way out"):
-        (loss + model.layer(1, stream)[0]).backward()
+    stream = compiled(lambda stream: 2 * model.layer(0, stream)[1])(model.start())
+    with pytest.raises(RuntimeError, match="lost its slots"):
+        model.layer(1, stream)
 
 
 def test_runs_of_tokens_as_in_context_parallelism(deterministic):
@@ -292,13 +269,12 @@ def test_every_mode_shares_one_ledger(mode):
 
 
 @pytest.mark.parametrize("mode", MODES)
-def test_the_last_block_needs_no_dense_gradient(mode):
+def test_a_stream_that_nobody_reads_needs_no_dense_gradient(mode):
     stack = models.blocks(3, torch.float32, DEVICE, qk_norm=True, backend="triton")
-    stack[-1].last = True
     x = models.tokens(2, 3, like=stack)
     expected = models.gradients(stack, x, lambda: models.loss_of(models.concatenated(stack, x)))
     run = functools.partial(models.streamed, stack, x, MODES[mode]())
-    with mock.patch.object(Gradient, "borrowing", side_effect=AssertionError):
+    with mock.patch.object(Gradient, "dense", side_effect=AssertionError):
         assert_same(models.gradients(stack, x, lambda: models.loss_of(run())), expected, 1e-4)
 
 
@@ -321,12 +297,13 @@ def test_two_backwards_from_one_gradient_keep_their_entries_apart():
     model = Model(first=17, layers=2)
     first, stream = model.layer(0, start := model.start())
     (later,) = torch.autograd.grad(model.layer(1, stream)[0], stream)
-    once, twice = (
+    held = [
         torch.autograd.grad((x * first, stream), start, (None, later), retain_graph=True)[0]
         for x in (1, 2)
-    )
-    (alone,) = torch.autograd.grad(first, start)
-    assert_same((twice - once)[:, :, :17], alone[:, :, :17], 1e-4)
+    ]
+    slots = model.inputs["slots"]
+    once, twice = (torch.autograd.grad(start, slots, x, retain_graph=True)[0] for x in held)
+    assert_same(twice - once, torch.autograd.grad(first, slots)[0], 1e-4)
 
 
 @pytest.mark.filterwarnings("ignore:Anomaly Detection")

@@ -9,7 +9,7 @@ from torch.autograd.graph import save_on_cpu, saved_tensors_hooks
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import offload_wrapper
 from torch.utils.checkpoint import checkpoint
 
-from moda_backends.stream import store
+from moda_backends.stream import handles
 from moda_dispatch.nn import DepthStream
 from tests import models
 from tests.harness import DEVICE, OWN_BACKENDS, needs_gpu
@@ -68,13 +68,15 @@ def test_what_is_offloaded_and_when_the_slots_are_freed(backend, bits):
         out, stream = x, DepthStream.empty(5, slot_bits=bits)
         for block in stack:
             out, stream = block(out, stream)
-        return loss_of(out), weakref.ref(store.slots_of(stream).buffer)
+        return loss_of(out), weakref.ref(handles.slots_of(stream).buffer)
 
     expected = torch.autograd.grad(run()[0], x)[0]
     with as_numbers(seen):
         loss, buffer = run()
     # No handle goes through the hook. Only beside 8-bit slots are the exact keys a copy.
-    assert max(map(len, seen)) < 6 and seen.count((2, 1, 5, 2, 8)) == (3 if bits else 0)
+    assert (5, 2, 8) not in [shape[:3] for shape in seen] and max(map(len, seen)) < 5
+    before_norms = 5 if backend == "triton" else 15  # PyTorch's norm saves three for each slot.
+    assert seen.count((1, 5, 2, 8)) == before_norms + (2 * 3 if bits else 0)
     assert_same(torch.autograd.grad(loss, x, retain_graph=True)[0], expected)
     assert buffer() is not None
     assert_same(torch.autograd.grad(loss, x)[0], expected)
@@ -135,10 +137,10 @@ def test_a_stream_goes_on_from_its_slots(backend, packed):
 
 def test_from_slots_checks_its_input():
     slots = torch.zeros(1, 4, 3, 2, 8)
-    assert store.is_empty(DepthStream.from_slots(slots[:, :, :0], slots[:, :, :0], 2))
+    assert handles.is_empty(DepthStream.from_slots(slots[:, :, :0], slots[:, :, :0], 2))
     with pytest.raises(ValueError, match="at least the 3 slots given, got 2"):
         DepthStream.from_slots(slots, slots, 2)
-    with pytest.raises(ValueError, match=r"depth_v must be \[B, T, L, Hkv, D\]"):
+    with pytest.raises(ValueError, match=r"depth_v must be \[B, T, L, Hkv, Dv\]"):
         DepthStream.from_slots(slots, slots[:, :, :2], 3)
     with pytest.raises(TypeError, match="depth_v must have depth_k's dtype"):
         DepthStream.from_slots(slots, slots.half(), 3)

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import functools
+import itertools
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from torch.autograd import forward_ad
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
 
-from moda_backends.stream import buffer, store
+from moda_backends.stream import handles
 from moda_dispatch import Backend, moda, moda_attention
 from moda_dispatch.nn import DepthStream
 from tests import models
@@ -26,6 +27,7 @@ from tests.harness import (
 )
 from tests.models import assert_same, concatenated, gradients, loss_of, streamed
 
+EMPTY = DepthStream.empty(12)
 either_checkpoint = pytest.mark.parametrize("reentrant", [True, False])
 
 
@@ -165,44 +167,56 @@ def test_a_gradient_that_the_caller_holds_is_left_alone():
 
 
 def middle_stream():
-    """A stream of four slots, a loss two blocks later, and the slots' gradient."""
+    """A stream of four slots, a loss two blocks later, a first weight, and its gradient."""
     stack = models.blocks()
-    x, stream = stack[1](*stack[0](models.tokens(2, 7, like=stack), DepthStream.empty(8)))
-    loss = loss_of(stack[3](*stack[2](x, stream))[0])
-    return stream, loss, torch.autograd.grad(loss, stream, retain_graph=True)[0][:, :, :4]
+    x, weight = models.tokens(2, 7, like=stack), stack[0].attention.v_proj.weight
+    (expected,) = torch.autograd.grad(loss_of(concatenated(stack, x)), weight)
+    x, stream = stack[1](*stack[0](x, DepthStream.empty(8)))
+    return stream, loss_of(stack[3](*stack[2](x, stream))[0]), weight, expected
 
 
-@pytest.mark.parametrize("keep", [torch.Tensor.detach, torch.clone, lambda grad: grad[:, :, :4]])
-def test_a_gradient_that_a_hook_keeps_is_left_alone(keep):
-    (stream, loss, expected), kept = middle_stream(), []
-    stream.register_hook(lambda grad: kept.append(keep(grad)))
-    loss.backward()
-    assert_same(kept[0][:, :, :4], expected)
-
-
-def test_retain_grad_on_a_stream():
-    stream, loss, expected = middle_stream()
+@pytest.mark.parametrize("hook", [torch.Tensor.detach, torch.clone, lambda grad: None])
+def test_a_hook_may_pass_the_gradient_on(hook):
+    stream, loss, weight, expected = middle_stream()
+    stream.register_hook(hook)
     stream.retain_grad()
     loss.backward()
-    assert_same(stream.grad[:, :, :4], expected)
+    assert_same(weight.grad, expected)
 
 
-def test_a_modules_backward_hook_can_read_the_gradient_later():
-    stack, kept = models.blocks(), []
-    stack[1].register_full_backward_hook(lambda _, __, grads: kept.append(grads[1]))
-    x = models.tokens(2, 7, like=stack)
-    loss_of(streamed(stack, x)).backward()
-    assert_same(kept[0][:, :, :4], middle_stream()[2])
+@pytest.mark.parametrize(
+    "hook", [lambda grad: 2 * grad, lambda grad: grad.mul_(2), torch.ones_like]
+)
+def test_a_hook_that_changes_it_is_refused(hook):
+    stream, loss, _, _ = middle_stream()
+    stream.register_hook(hook)
+    with pytest.raises(RuntimeError, match=r"gradient was changed.*DepthStream\.read"):
+        loss.backward()
 
 
-def test_a_gradient_that_is_changed_too_late_is_refused():
-    empty = DepthStream.append(DepthStream.empty(2), X.clone().requires_grad_(), X)
-    stream = DepthStream.append(empty, X, X)
-    given = torch.ones(stream.shape)
-    (lazy,) = torch.autograd.grad(stream, empty, given)
-    given.zero_()
-    with pytest.raises(RuntimeError, match="changed in place"):
-        lazy.sum()
+def test_a_copy_of_a_gradient_that_was_used_is_refused():
+    stream, loss, weight, _ = middle_stream()
+    (held,) = torch.autograd.grad(loss, stream)
+    torch.autograd.grad(stream, weight, held.clone(), retain_graph=True)
+    with pytest.raises(RuntimeError, match="used again after being copied"):
+        torch.autograd.grad(stream, weight, held.clone())
+
+
+def test_backwards_that_stop_short_keep_one_gradient_at_most():
+    stream, loss, weight, expected = middle_stream()
+    for _ in range(5):
+        torch.autograd.grad(loss, stream, retain_graph=True)
+    assert len(handles.slots_of(stream).buffer.mailbox._waiting[4]) == 1
+    loss.backward()
+    assert_same(weight.grad, expected)
+
+
+def test_a_handle_is_small_and_finite():
+    for tokens, bits in ((3, None), (300, None), (300, 8)):
+        k, stream = torch.randn(2, tokens, 2, 8), DepthStream.empty(5, slot_bits=bits)
+        longer = DepthStream.append(stream, k, k)
+        assert stream.numel() == 5 and longer.untyped_storage().nbytes() == 5 * k[0, 0].nbytes
+        assert type(longer) is torch.Tensor and not longer.any()
 
 
 def test_a_checkpoint_may_return_a_stream_with_no_slots():
@@ -236,20 +250,62 @@ def test_forward_mode_is_refused():
         DepthStream.append(DepthStream.empty(1), forward_ad.make_dual(X, X), X)
 
 
-def test_two_branches_from_one_stream():
-    stack = models.blocks(6)
-    x = models.tokens(2, 7, like=stack)
+CALLS = {
+    "eager": lambda: models.directly,
+    "reentrant": lambda: checkpointed(True),
+    "non-reentrant": lambda: checkpointed(False),
+    "compiled": lambda: compiled(models.directly),
+}
+
+
+@pytest.mark.parametrize("mode", CALLS)
+@pytest.mark.parametrize("trunk", [1, 2])
+def test_branches_from_one_stream(trunk, mode):
+    """One ends early, one is never differentiated, and the others go on to the same depth."""
+    stack, call = models.blocks(7), CALLS[mode]()
+    x, paths = models.tokens(2, 7, like=stack), [(2, 4), (3, 5), (6,)]
+
+    def through(indices, state):
+        return functools.reduce(lambda state, index: call(stack[index], *state), indices, state)
 
     def forked():
-        shared = stack[1](*stack[0](x, DepthStream.empty(8)))
-        left, right = stack[2](*shared), stack[3](*shared)
-        return loss_of(stack[4](*left)[0]) + loss_of(stack[5](*right)[0])
+        shared = through(range(trunk), (x, DepthStream.empty(8)))
+        through((5,), shared)
+        return sum(loss_of(through(path, shared)[0]) for path in paths)
 
     def apart():
-        paths = [[stack[index] for index in path] for path in ((0, 1, 2, 4), (0, 1, 3, 5))]
-        return sum(loss_of(concatenated(path, x)) for path in paths)
+        whole = [[stack[index] for index in (*range(trunk), *path)] for path in paths]
+        return sum(loss_of(concatenated(each, x)) for each in whole)
 
     assert_same(gradients(stack, x, forked), gradients(stack, x, apart))
+
+
+def test_a_branch_at_every_layer():
+    stack = models.blocks(6)
+    x = models.tokens(2, 3, like=stack)
+
+    def with_heads():
+        states = list(itertools.accumulate(stack[:5], lambda s, f: f(*s), initial=(x, EMPTY)))
+        return sum(loss_of(stack[5](*state)[0]) for state in states)
+
+    def apart():
+        return sum(loss_of(concatenated([*stack[:count], stack[5]], x)) for count in range(6))
+
+    assert_same(gradients(stack, x, with_heads), gradients(stack, x, apart))
+
+
+@needs_gpu
+@pytest.mark.parametrize("mode", CALLS)
+def test_without_branches_the_backward_never_waits_for_the_gpu(mode):
+    stack = models.blocks(3, HALF, DEVICE)
+    x, call = models.tokens(2, 7, like=stack), CALLS[mode]()
+    for debug_mode in ("default", "error"):
+        torch.cuda.set_sync_debug_mode(debug_mode)
+        try:
+            streamed(stack, x, call).sum().backward()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    assert x.grad.isfinite().all()
 
 
 def test_a_backend_of_the_users_own(monkeypatch):
@@ -280,8 +336,10 @@ def through_a_stream(args, backend, call):
         (Case(tq=12, cu_q=(0, 4, 10)), False),
         (Case(1, 35, heads=6, kv_heads=1, depth_chunk=32, slots=2), False),
         (Case(tq=3, tk=20, kv_start=(0, 5), dim=24, dtype=torch.float32), False),
+        (Case(tq=3, slots=9, dim=48, v_dim=32), True),
+        (Case(tq=3, slots=9, dim=20, v_dim=72), False),
     ],
-    ids=["dense", "compiled", "packed", "several row tiles", "ranges"],
+    ids=["dense", "compiled", "packed", "several row tiles", "ranges", "narrow v", "wide v"],
 )
 def test_every_backend_adds_to_the_shared_gradient(backend, case, compile_):
     args = case.arguments()
@@ -328,13 +386,13 @@ def test_one_buffer_holds_the_slots_and_the_sequences_keys(reentrant, monkeypatc
     monkeypatch.setitem(moda.REGISTRY.backends, "torch", watched)
     call = models.directly if reentrant is None else checkpointed(reentrant)
     check(functools.partial(streamed, call=call))
-    assert len(seen) == 4 and len(set.union(*seen)) == 1
+    assert len(seen) == 4 and len(set.union(*seen)) == 2  # the keys', and the values'
 
 
 def test_the_backward_frees_the_slots():
     stack = models.blocks(2)
     x, stream = stack[1](*stack[0](models.tokens(1, 3, like=stack), DepthStream.empty(3)))
-    memory = StorageWeakRef(store.slots_of(stream).buffer.memory.whole.untyped_storage())
+    memory = StorageWeakRef(handles.slots_of(stream).buffer.memory.depth_k.untyped_storage())
     loss = x.sum()
     del stream
     assert not memory.expired()
@@ -347,7 +405,7 @@ def test_saved_tensor_hooks_see_nothing_as_large_as_the_slots():
     x = models.tokens(2, 7, like=stack)
     with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.ndim) or x, lambda x: x):
         streamed(stack, x)
-    assert 0 < max(sizes) < 6
+    assert 0 < max(sizes) < 5
 
 
 def test_read():
@@ -419,12 +477,20 @@ FULL = DepthStream.append(DepthStream.empty(1), X, X)
         (lambda: DepthStream.append(FULL, X, X[:1]), ValueError, "v must be"),
         (lambda: DepthStream.append(FULL, X[:1], X[:1]), ValueError, "a new stream for each"),
         (lambda: DepthStream.attend(FULL, X[:, :2], X, X), ValueError, "a new stream for each"),
-        (lambda: DepthStream.attend(FULL, X, X, X, first_token=1), ValueError, r"\[2, 6, 2, 8\]"),
-        (lambda: DepthStream.attend(FULL, X, X, X[..., :4]), ValueError, "needs Dv = D"),
+        (
+            lambda: DepthStream.attend(FULL, X, X, X, first_token=1),
+            ValueError,
+            r"\[2, 6, 2, 8, 8\]",
+        ),
+        (
+            lambda: DepthStream.attend(FULL, X, X, X[..., :4]),
+            ValueError,
+            "same kv_heads and head_dim",
+        ),
         (lambda: DepthStream.attend(FULL, *[X.half()] * 3), TypeError, "float32 on cpu, but"),
         (lambda: DepthStream.attend(FULL.half(), X, X, X), RuntimeError, "cast_forward_inputs"),
         (lambda: DepthStream.attend(FULL.clone(), X, X, X), RuntimeError, "lost its slots"),
-        (lambda: DepthStream.attend(FULL[:1], *[X[:1]] * 3), RuntimeError, "lost its slots"),
+        (lambda: DepthStream.attend(FULL[:, :1], X, X, X), RuntimeError, "lost its slots"),
         (lambda: DepthStream.read(DepthStream.empty(3)), ValueError, "no slots to read"),
     ],
 )
@@ -440,13 +506,11 @@ def test_second_derivatives_are_refused():
         torch.autograd.grad(streamed(stack, x).sum(), x, create_graph=True)
 
 
-@pytest.mark.parametrize("tokens", [3, 3000], ids=["one launch", "by rows"])
 @pytest.mark.parametrize("dim", [16, 17])
 @pytest.mark.parametrize("slot_bits", [None, 8])
 @torch.no_grad()
-def test_strided_slots_are_stored_in_inference_mode_and_after_it(tokens, dim, slot_bits):
-    k, v = torch.randn(2, 2, 4, tokens + 1, dim).to(DEVICE, HALF)[..., 1:, :].transpose(2, 3)
-    assert (k.nbytes > buffer._QUICK_COPY) == (tokens > 3)
+def test_strided_slots_are_stored_in_inference_mode_and_after_it(dim, slot_bits):
+    k, v = torch.randn(2, 2, 4, 4, dim).to(DEVICE, HALF)[..., 1:, :].transpose(2, 3)
     with torch.inference_mode():
         stream = DepthStream.append(DepthStream.empty(3, slot_bits=slot_bits), v, k)
     expected = torch.stack([v, k], 2), torch.stack([k, v], 2)

@@ -34,6 +34,10 @@ def _restored(kept, value):
     return value
 
 
+def empty_on_cpu(shape, strides, dtype):
+    return torch.empty_strided(shape, strides, dtype=dtype)
+
+
 def enable(monkeypatch):
     interpret = InterpretedFunction.run
 
@@ -50,4 +54,5 @@ def enable(monkeypatch):
 
     monkeypatch.setattr(InterpretedFunction, "run", run)
     monkeypatch.setattr(launch_cache, "CACHED_DEVICES", ("cpu",))
+    monkeypatch.setattr(private, "empty_on_gpu", empty_on_cpu)
     monkeypatch.setattr(private, "current_cuda_stream", lambda device: 0)

@@ -27,7 +27,7 @@ from moda_backends.moda.call import DepthGrads, MoDACall, Upstream, empty_result
 from moda_backends.norm_rope import launchers as norm_rope
 from moda_backends.norm_rope.operator import NormRopeCall
 from moda_backends.stream.buffer import Memory, write
-from moda_backends.stream.call import UNCHANGED, Pair, Slot, Transform
+from moda_backends.stream.call import NEITHER, UNCHANGED, Pair, SlotShape, Transform
 from moda_backends.stream.gradient import Gradient
 from tests.triton_common.descriptors import bad_descriptors
 from tests.triton_common.helper_names import refusing_clashes
@@ -156,13 +156,16 @@ def train_overlapped(call):
 
 def through_a_stream(call, in_eight_bits=False, overlapped=False):
     k, slots = call.k, call.current_depth
-    shape = (*k.shape[:2], slots + 2, 2, *k.shape[2:])
+    shape = SlotShape(*k.shape, call.v.shape[3])
     angles = k.new_empty(k.shape[1], k.shape[3] // 2, dtype=torch.float32)
-    memory = Memory.empty(k, shape, in_eight_bits)
+    memory = Memory.empty(k, shape, slots + 2, in_eight_bits)
     by = Transform(k.new_empty(k.shape[3]), angles, angles, 1e-6)
-    write(Slot(k, k), by, memory, slots, in_eight_bits)
+    exact, rounded = memory.places(slots)
+    if is_square := shape.dim == shape.v_dim:
+        write(Pair(k, k), by, exact or Pair(k, k), rounded)
     call = call._replace(depth_k=memory.depth_k, depth_v=memory.depth_v)
-    gradient, entry = Gradient.borrowing(k.new_empty(shape)).with_entry(call.q, slots, 0.1)
+    gradient = Gradient(shape, k.dtype, k.device, slots)
+    gradient, entry = gradient.plus(gradient.empty(slots)).with_entry(call.q, 0.1)
     (out, lse), grads = empty_results(call), DepthGrads(None, None, call.depth_bias, entry)
     if overlapped:
         overlap.forward(call, lambda: (out, lse))
@@ -170,19 +173,19 @@ def through_a_stream(call, in_eight_bits=False, overlapped=False):
     else:
         depth.forward(call, (out, lse))
         depth.backward(call, Upstream(out, lse, out, None), grads, out)
-    gradient.of_slot(slots - 1, True, Slot(k, k), by, Pair(k, k))
-    gradient.settled(slots)
+    gradient.of_last_slot(by if is_square else UNCHANGED, k, Pair(k, call.v), False, True)
+    gradient.settled()
 
 
 def slots_with_less(k):
-    shape, angles = (*k.shape[:2], 4, 2, *k.shape[2:]), k.new_empty(k.shape[1], k.shape[3] // 2)
+    shape, angles = SlotShape(*k.shape, k.shape[3]), k.new_empty(k.shape[1], k.shape[3] // 2)
     call = make_call(k.shape[3], k.dtype, slots=3)
-    gradient, _ = Gradient.zero(shape, k).with_entry(call.q, 3, 0.1)
-    gradient.settled(3)
+    gradient, _ = Gradient(shape, k.dtype, k.device, 3).with_entry(call.q, 0.1)
+    gradient.settled()
     for by in (UNCHANGED._replace(cos=angles, sin=angles), UNCHANGED._replace(weight=k[0, 0, 0])):
-        write(Slot(k, k), by, Memory.empty(k, shape, True), 0, False)
-        gradient.of_slot(2, False, Slot(k, k), by)
-        gradient.settled(3).of_slot(2, False, Slot(k, k), by, Pair(k, k))
+        write(Pair(k, k), by, *Memory.empty(k, shape, 4, True).places(0), k)
+        gradient.of_last_slot(by, k, NEITHER, True, False)
+        gradient.settled().of_last_slot(by, k, Pair(k, k), False, False)
 
 
 def norm_and_rotate(x):
@@ -259,6 +262,7 @@ def every_option():
     through_a_stream(make_call(64, torch.bfloat16), in_eight_bits=True)
     eight_bits = make_call(72, torch.float16, batch=1, group=3, **packed)
     through_a_stream(eight_bits, in_eight_bits=True, overlapped=True)
+    through_a_stream(make_call(48, torch.float16)._replace(v=call.v), in_eight_bits=True)
     slots_with_less(call.k)
     norm_and_rotate(call.q)
     offsets.divide(index, 9, 512)

@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 from moda_backends.core import private
 from moda_backends.moda import fused, overlap
-from moda_backends.stream import attention as stream_attention
+from moda_backends.moda.depth import DepthCall
 from moda_backends.triton_common import launch_cache
 from moda_backends.triton_common.launch import view
 from moda_dispatch.nn import DepthStream, KVCache, MoDAttention
@@ -58,6 +58,7 @@ class Pair(NamedTuple):
 def kernel(monkeypatch):
     monkeypatch.setattr(launch_cache, "CACHED_DEVICES", ("cpu", "meta"))
     monkeypatch.setattr(private, "current_cuda_stream", mock.Mock())
+    monkeypatch.setattr(private, "empty_on_gpu", by_address.empty_on_cpu)
     return Kernel()
 
 
@@ -112,11 +113,11 @@ def test_a_recording_keeps_its_compiled_kernel_alive(kernel):
 def test_new_sizes_compile_no_new_expressions(kernel):
     @launch_cache.cached
     def launch(x):
-        launch_cache.start(kernel, 1, x.select(0, 1), 0, 0, 0, TILE=1)
+        launch_cache.start(kernel, 1, x, len(x), 0, 0, TILE=1)
 
-    for x in [torch.zeros(2, size) for size in range(4, 80, 4) for _ in range(3)]:
+    for x in [torch.zeros(size) for size in range(4, 80, 4) for _ in range(3)]:
         launch(x)
-        assert kernel.launches[-1][1] == x[1].data_ptr()
+        assert kernel.launches[-1][1] == x.data_ptr()
     assert launch_cache._filler.cache_info().currsize == 2  # the launch's and the results'
 
 
@@ -145,27 +146,6 @@ def test_a_descriptor_follows_its_tensor(kernel):
         launch(x)
     assert [x[1].base.data_ptr() for x in kernel.launches] == [x.data_ptr() for x in tensors]
     assert kernel.through_triton == 2 and kernel.launches[-1][1].shape == x.shape
-
-
-@pytest.mark.parametrize(
-    "part",
-    [
-        lambda x: x.select(0, 3),
-        lambda x: x.unbind(1)[1],
-        lambda x: x.narrow(0, 1, 2).movedim(0, 1).select(1, 1),
-    ],
-    ids=["select", "unbind", "a view of a view"],
-)
-def test_a_view_follows_its_tensor(kernel, part):
-    @launch_cache.cached
-    def launch(x):
-        launch_cache.start(kernel, 1, part(x), part(out := torch.empty_like(x)), 0, 0, TILE=1)
-        return out
-
-    for x in [torch.zeros(5, 2, 8)[1:] for _ in range(4)]:
-        out = launch(x)
-        assert kernel.launches[-1][1:3] == [part(x).data_ptr(), part(out).data_ptr()]
-    assert kernel.through_triton == 2
 
 
 def test_a_launcher_that_returns_a_view_always_runs(kernel):
@@ -260,6 +240,8 @@ def through_triton(monkeypatch):
     monkeypatch.setattr(kind, "run", launch := mock.MagicMock())
     monkeypatch.setattr(launch_cache, "CACHED_DEVICES", (DEVICE,))
     monkeypatch.setattr(private, "current_cuda_stream", lambda device: 0)
+    if not ON_GPU:
+        monkeypatch.setattr(private, "empty_on_gpu", by_address.empty_on_cpu)
     return launch
 
 
@@ -378,13 +360,11 @@ def test_a_repeated_training_step_gives_the_same_bits(name, monkeypatch):
     earlier = [loss(-x), loss(2 * x)]  # alive together, so that each has other addresses
     for each in earlier:
         each.backward(retain_graph=True)
-    with mock.patch.object(
-        stream_attention, "whole_call", wraps=stream_attention.whole_call
-    ) as spy:
+    with mock.patch.object(DepthCall, "of", wraps=DepthCall.of) as spy:
         got = models.gradients(stack, x, lambda: loss(x))
     torch.testing.assert_close(got, expected, rtol=0, atol=0)
-    # A plain copy, and the sum of a bias's gradient, are PyTorch's. Other passes repeat whole.
-    assert spy.called == (name in ("no rotation", "norm and bias"))
+    # A CPU's plain copy, and the sum of a bias's gradient, are PyTorch's. Others repeat whole.
+    assert spy.called == (name == "norm and bias" or (name == "no rotation" and not ON_GPU))
 
 
 @pytest.mark.kernels

@@ -1,7 +1,6 @@
 """Every private name of PyTorch's that we rely on. A test lists those that a new release lacks."""
 
 import pkgutil
-import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -24,31 +23,17 @@ def _find(path: str) -> Any:
         return lacking
 
 
-current_gpu = _find("torch._C:_cuda_getDevice")
+# These two cost the host a fraction of what `current_stream` and `empty_strided` do.
 current_cuda_stream = _find("torch._C:_cuda_getCurrentRawStream")
-# What compiled graphs allocate with: from tuples of sizes and strides, and a dtype.
-empty_on_gpu = _find("torch._C:_dynamo.guards._empty_strided_cuda")  # the current one
-empty_on_cpu = _find("torch._C:_dynamo.guards._empty_strided_cpu")
+empty_on_gpu = _find("torch._C:_dynamo.guards._empty_strided_cuda")  # from tuples and a dtype
 in_func_transform = _find("torch._C:_are_functorch_transforms_active")
-dispatch_modes = _find("torch._C:_len_torch_dispatch_stack")
-active_dispatch_modes = _find("torch.utils._python_dispatch:_get_current_dispatch_mode_stack")
+dispatch_modes = _find("torch.utils._python_dispatch:_get_current_dispatch_mode_stack")
 backward_id = _find("torch._C:_current_graph_task_id")  # -1 outside a backward
 forward_ad_enabled = _find("torch._C:_is_fwd_grad_enabled")
-current_node = _find("torch._C:_current_autograd_node")
 top_saved_tensor_hooks = _find("torch._C._autograd:_top_saved_tensors_default_hooks")
-pop_saved_tensor_hooks = _find("torch._C._autograd:_pop_saved_tensors_default_hooks")
-push_saved_tensor_hooks = _find("torch._C._autograd:_push_saved_tensors_default_hooks")
-as_plain_tensors = _find("torch._C:DisableTorchFunctionSubclass")
 assert_on_device = _find("torch:_assert_async")
-is_lazy_zero = _find("torch:Tensor._is_zerotensor")
-wrapper_subclass = _find("torch:Tensor._make_wrapper_subclass")
-_unwrap_functional = _find("torch._subclasses.functional_tensor:mb_unwrap_functional_tensor")
-tree_map_only = _find("torch.utils._pytree:tree_map_only")
-# `torch.compiler.disable`, which would import the compiler and Triton.
-never_compiled = _find("torch._compile:_disable_dynamo")
 flash_forward = _find("torch:ops.aten._flash_attention_forward.default")
 flash_backward = _find("torch:ops.aten._flash_attention_backward.default")
-flash_sdpa = _find("torch:ops.aten._scaled_dot_product_flash_attention.default")
 cudnn_forward = _find("torch:ops.aten._scaled_dot_product_cudnn_attention.default")
 cudnn_backward = _find("torch:ops.aten._scaled_dot_product_cudnn_attention_backward.default")
 
@@ -69,33 +54,6 @@ def in_backward() -> bool:
     return bool(backward_id() != -1)
 
 
-def in_compiled_autograd() -> bool:
-    module = sys.modules.get("torch._dynamo.compiled_autograd")
-    return module is not None and bool(module.in_compiled_autograd_region)
-
-
-def is_graph_input(tensor: torch.Tensor) -> bool:
-    """Whether a graph is being traced, and this is one of its arguments."""
-    tracing = sys.modules.get("torch.fx.experimental.proxy_tensor")
-    if tracing is None or (mode := tracing.get_proxy_mode()) is None:
-        return False
-    slot = tracing.get_proxy_slot(_unwrap_functional(tensor), mode.tracer, None)
-    return slot is not None and slot.proxy.node.op == "placeholder"
-
-
-def is_static(size: int) -> bool:
-    from torch.fx.experimental.symbolic_shapes import has_static_value  # which imports SymPy
-
-    return has_static_value(size)
-
-
-def is_known(condition: bool) -> bool:
-    """While compiling, False if the condition depends on a tensor's values."""
-    from torch.fx.experimental.symbolic_shapes import guard_or_false
-
-    return guard_or_false(condition)
-
-
 def in_dual_level() -> bool:
     return torch.autograd.forward_ad._current_level >= 0
 
@@ -112,5 +70,5 @@ def has_hooks(module: torch.nn.Module) -> bool:
 
 def flop_formulas() -> list[dict[Any, Any]]:
     """Those of each `FlopCounterMode` that is counting, by operator."""
-    counters = (getattr(mode, "counter", None) for mode in active_dispatch_modes())
+    counters = (getattr(mode, "counter", None) for mode in dispatch_modes())
     return [x.flop_registry for x in counters if x is not None and hasattr(x, "flop_registry")]

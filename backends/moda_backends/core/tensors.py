@@ -1,11 +1,10 @@
 """Small helpers for tensors and their sizes."""
 
-import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
-_WORD = torch.int64
 # Logits in a chunk of plain PyTorch: a CPU wants them in its cache, a GPU wants few launches.
 CPU_LOGITS = 2**22
 GPU_LOGITS = 2**26
@@ -37,14 +36,11 @@ def valid_offsets(offsets: Tensor, total: int) -> Tensor:
     return torch.nn.functional.pad(offsets[1:].clamp(0, total).cummax(0).values, (1, 0))
 
 
-def _in_whole_words(tensor: Tensor) -> bool:
-    *outer, inner = tensor.stride()
-    step = math.gcd(*outer, tensor.shape[-1], int(tensor.storage_offset()))
-    return inner == 1 and (step * tensor.itemsize | tensor.data_ptr()) % _WORD.itemsize == 0
+def hang(state: object, on: Tensor) -> Tensor:
+    """Views and aliases of the tensor share the state; copies do not."""
+    on.untyped_storage().moda_state = state  # type: ignore[attr-defined]
+    return on
 
 
-def copy_rows(target: Tensor, source: Tensor) -> None:
-    """`copy_` for one shape and dtype, as fast for strided rows as PyTorch is for dense ones."""
-    if _in_whole_words(target) and _in_whole_words(source):
-        target, source = target.view(_WORD), source.view(_WORD)
-    target.copy_(source)
+def hung_on(tensor: Tensor) -> Any:
+    return getattr(tensor.untyped_storage(), "moda_state", None)

@@ -43,10 +43,14 @@ def is_eager(values: Sequence[Any]) -> bool:
         raise NotImplementedError("moda_dispatch does not support torch.func transforms")
     if private.dispatch_modes() or not _PLAIN_TYPES.issuperset(map(type, values)):
         return False
-    # Until the dispatcher resolves them, a lazily negated view's memory has the wrong sign, and
-    # autograd's lazy zeros have no memory.
-    lazy = [x.is_neg() or private.is_lazy_zero(x) for x in values if type(x) is Tensor]
-    return not any(lazy)
+    return not any([_is_lazy(x) for x in values if type(x) is Tensor])  # noqa: C419 (It is faster.)
+
+
+def _is_lazy(x: Tensor) -> bool:
+    """Until the dispatcher resolves them, a lazily negated view's memory has the wrong sign, and
+    autograd's lazy zeros have no memory.
+    """
+    return x.is_neg() or (not x.data_ptr() and x.numel() > 0 and not x.is_meta)
 
 
 def is_differentiated() -> bool:
@@ -56,7 +60,7 @@ def is_differentiated() -> bool:
 
 def _resolved(x: Any) -> Any:
     """The dispatcher does this for every argument but a list of optional tensors."""
-    return x.clone() if x is not None and (x.is_neg() or private.is_lazy_zero(x)) else x
+    return x.clone() if type(x) is Tensor and _is_lazy(x) else x
 
 
 def _no_second_derivative(*_: Any) -> None:
@@ -65,7 +69,7 @@ def _no_second_derivative(*_: Any) -> None:
 
 def run_on(device: torch.device, function: Callable[..., Any], *args: Any) -> Any:
     """Kernels launch on the current GPU, and autocast would narrow their float32 arithmetic."""
-    if device.type == "cuda" and device.index != private.current_gpu():
+    if device.type == "cuda" and device.index != torch.cuda.current_device():
         with torch.cuda.device(device):
             return run_on(device, function, *args)
     if autocast.dtype(device) is None:
@@ -85,7 +89,6 @@ class Operator:
     records: tuple[Any, ...]
     kept_results = slice(0)
     tags: tuple[torch.Tag, ...] = ()
-    refuses_in_second_backward = True  # False if `differentiate` already refuses create_graph
 
     def forward(self, *args: Any, **kwargs: Any) -> Sequence[Tensor]:
         """From the records, fresh tensors."""
@@ -134,7 +137,7 @@ class Operator:
         _, backprop, *records = args
         results, dresults, wanted = backprop
         values = (*dresults, *results, *itertools.chain(*records))
-        # Under create_graph, the operator is what refuses a second derivative.
+        # Under create_graph it goes through the operator, whose own backward raises.
         if is_eager(values) and not torch.is_grad_enabled():
             grads: Grads = run_on(dresults[0].device, self.backward, backprop, *records)
             return grads
@@ -190,8 +193,7 @@ class Operator:
             functools.partial(listed, self.backward),
             lambda *args: listed(self.empty_grads, *args),
         )
-        if self.refuses_in_second_backward:
-            torch.library.register_autograd(self._backward_op, _no_second_derivative)
+        torch.library.register_autograd(self._backward_op, _no_second_derivative)
         torch.library.register_autograd(
             self._forward_op,
             lambda ctx, dresults: self._gradients(ctx, *dresults),

@@ -48,10 +48,11 @@ class MoDACall(NamedTuple):
     partial_out: Differentiable | None = None  # shaped as out; only in a call with no keys
     partial_lse: Differentiable | None = None  # shaped and typed as lse; infinite if empty
 
-    @staticmethod
-    def newer_options() -> tuple[str, ...]:
+    @classmethod
+    def newer_options(cls) -> tuple[str, ...]:
         """The names for `Backend.supports`. Each is None in a call that does not use it."""
-        return "softcap", "sinks", "key_mask", "first_key", "block_table", "partial"
+        names = ("partial" if x.startswith("partial_") else x for x in cls._field_defaults)
+        return tuple(dict.fromkeys(names))
 
     @property
     def partial(self) -> tuple[Tensor, Tensor] | None:
@@ -102,7 +103,6 @@ class MoDACall(NamedTuple):
         return batch * heads * pairs * flops.per_pair(dim, self.v.shape[3], backward)
 
 
-NEWER_OPTIONS = MoDACall.newer_options()
 # (out, lse). The lse may be None unless the call has `return_lse`.
 MoDAResult = tuple[Tensor, Tensor | None]
 MoDABackend = Backend[MoDACall, MoDAResult]

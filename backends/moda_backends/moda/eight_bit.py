@@ -11,6 +11,7 @@ A `DepthStream` passes the words as a call's `depth_k`, and the scales as its `d
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 LARGEST = 127
@@ -20,9 +21,15 @@ def holds(call: Any) -> bool:
     return call.depth_k is not None and call.depth_k.dtype == torch.int16
 
 
+def shared_width(dim: int, v_dim: int) -> int:
+    """Of a tensor that holds both keys and values. Its rows are as well aligned as either's."""
+    return dim if dim == v_dim else -(-max(dim, v_dim) // 16) * 16
+
+
 def encode(k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-    """From [..., D] each, returns words of [..., D] and scales of [..., 1]."""
-    both = torch.stack((k, v), -1).float()
+    """From [..., D] and [..., Dv], returns words of [..., shared width] and scales of [..., 1]."""
+    width = shared_width(k.shape[-1], v.shape[-1])
+    both = torch.stack([F.pad(x, (0, width - x.shape[-1])) for x in (k, v)], -1).float()
     largest = both.abs().amax(-2)
     # Rounding moves a scale by under half a step, so nothing clips. It must stay finite in k's
     # dtype, so the limit is the last bfloat16 that is.
@@ -34,13 +41,15 @@ def encode(k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
     return words, scales.view(torch.int32)
 
 
-def decode(words: Tensor, scales: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+def decode(
+    words: Tensor, scales: Tensor, dtype: torch.dtype, dim: int, v_dim: int
+) -> tuple[Tensor, Tensor]:
     steps = scales.view(torch.bfloat16).float() / LARGEST
     key, value = (words & 0x7F) * steps[..., :1], (words >> 8 & 0x7F) * steps[..., 1:]
     key, value = torch.where(words < 0, -key, key), torch.where(words & 0x80 > 0, -value, value)
-    return key.to(dtype), value.to(dtype)
+    return key[..., :dim].to(dtype), value[..., :v_dim].to(dtype)
 
 
 def rounded(k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
     """What 8 bits would hold, in the inputs' own dtype."""
-    return decode(*encode(k, v), k.dtype)
+    return decode(*encode(k, v), k.dtype, k.shape[-1], v.shape[-1])

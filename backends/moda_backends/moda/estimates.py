@@ -64,8 +64,10 @@ def _must_serve_every_size(call: MoDACall) -> bool:
     """An exported program cannot be traced again when another backend would win."""
     if not torch.compiler.is_compiling() or not _is_exporting():
         return False
+    from torch.fx.experimental.symbolic_shapes import has_static_value  # which imports SymPy
+
     sizes = (*call.q.shape, *call.v.shape, call.k_total, call.current_depth, sequence_count(call))
-    return not all(private.is_static(size) for size in sizes)
+    return not all(has_static_value(size) for size in sizes)
 
 
 @private.constant

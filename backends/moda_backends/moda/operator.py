@@ -33,8 +33,11 @@ def _depth_grads(call: MoDACall, of_slots: bool) -> Grads:
     return grads
 
 
-def _partial_grads(out: Tensor, lse: Tensor, upstream: Upstream) -> Grads:
+def partial_grads(call: MoDACall, upstream: Upstream) -> Grads:
     """A partial result acts as one more key, whose logit is its lse and whose value is its out."""
+    if call.partial is None:
+        return {}
+    out, lse = call.partial
     empty = lse.isinf()
     weight = (lse - upstream.lse).exp_().masked_fill_(empty, 0)
     dout = upstream.dout.to(lse.dtype)
@@ -54,7 +57,7 @@ def _backward(passes: Passes, call: MoDACall, upstream: Upstream, of_slots: bool
         if grad is not None and call.current_depth < grad.shape[2]:
             grad[:, :, call.current_depth :].zero_()
     grads["q"], grads["k"], grads["v"] = passes.backward(call, upstream, depth)
-    return grads if call.partial is None else grads | _partial_grads(*call.partial, upstream)
+    return grads | partial_grads(call, upstream)
 
 
 class MoDA(Operator):

@@ -1,117 +1,137 @@
-"""One attention over a stream's slots, on any backend's passes."""
+"""The two passes of one attention over a stream's slots, on any backend."""
 
-import weakref
 from typing import NamedTuple
 
 from torch import Tensor
 
 from moda_backends.core.wiring import Grads
+from moda_backends.moda import eight_bit
 from moda_backends.moda.call import DepthGrads, Entry, MoDACall, Passes, Upstream, per_head_grads
 from moda_backends.norm_rope.operator import NormRopeCall
-from moda_backends.stream import buffer
-from moda_backends.stream.buffer import Memory
-from moda_backends.stream.call import Choice, Slot, Transform
+from moda_backends.stream.buffer import write
+from moda_backends.stream.call import NEITHER, Choice, Pair, Transform
 from moda_backends.stream.gradient import Gradient
+from moda_backends.stream.handles import Buffer, Slots
 from moda_backends.triton_common.launch_cache import cached
 
 
-class Reading(NamedTuple):
-    """What an attention read besides its call, which its backward reads again."""
-
-    slots: int
-    own: Tensor | None = None  # the slot that it wrote, unless the memory has that unrounded
-    q: Tensor | None = None  # if the operator transformed it
-
-
-class Visit(NamedTuple):
-    memory: Memory
-    reading: Reading
+class Attended(NamedTuple):
+    out: Tensor
+    lse: Tensor
+    slots: Slots  # to go on with
+    made: list[Tensor]  # for the backward: q if it was transformed; k and v if their slot rounds
 
 
 def _on_depth_kernel(call: MoDACall, passes: Passes) -> bool:
     return passes.depth_kernel and call.depth_chunk == 1
 
 
-def whole_call(
-    call: MoDACall, memory: Memory, reading: Reading, choice: Choice, passes: Passes
+def _with_slots(
+    call: MoDACall, buffer: Buffer, count: int, first: int | None, passes: Passes
 ) -> MoDACall:
-    (slots, own, q), (_, keys, values, in_eight_bits) = reading, memory
-    q, k, v = call.q if q is None else q, call.k, call.v
-    if choice.writes:
-        k, v = (memory.whole.select(0, slots) if own is None else own).unbind()
-    if not slots:
-        return call._replace(q=q, k=k, v=v)
-    if in_eight_bits and not _on_depth_kernel(call, passes):
-        keys, values = memory.decoded(slots, q.dtype)
-    if (tokens := q.shape[1]) != keys.shape[1]:
-        keys, values = (x.narrow(1, choice.first_token, tokens) for x in (keys, values))
-    return call._replace(q=q, k=k, v=v, depth_k=keys, depth_v=values, current_depth=slots)
+    if not count:
+        return call
+    keys, values = buffer.memory
+    if eight_bit.holds(buffer.memory) and not _on_depth_kernel(call, passes):
+        keys, values = buffer.memory.decoded(count, buffer.shape, buffer.dtype)
+    if first is not None:
+        keys, values = (x.narrow(1, first, call.q.shape[1]) for x in (keys, values))
+    return call._replace(depth_k=keys, depth_v=values, current_depth=count)
 
 
 def _forward(
-    call: MoDACall, memory: Memory, slots: int, has_room: bool, choice: Choice, by: Transform,
-    q_by: Transform, passes: Passes,
-) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:  # fmt: skip
-    own = q = None
-    if choice.writes:
-        own, _ = buffer.write(Slot(call.k, call.v), by, memory if has_room else None, slots, True)
+    call: MoDACall, exact: Pair, rounded: Pair, by: Transform, q_by: Transform, passes: Passes
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Given an `exact` place, k and v go there first. Returns out, lse and any transformed q."""
+    q = None
+    if exact.k is not None:
+        write(Pair(call.k, call.v), by, exact, None if rounded.k is None else rounded)
+        call = call._replace(k=exact.k, v=exact.v)
     if not q_by.does_nothing:
         from moda_backends.norm_rope import launchers
 
         (q,) = launchers.forward(NormRopeCall(call.q, *q_by))
-    return *passes.forward(whole_call(call, memory, Reading(slots, own, q), choice, passes)), own, q
+    return *passes.forward(call if q is None else call._replace(q=q)), q
 
 
 def _backward(
-    upstream: Upstream, given: MoDACall, memory: Memory, reading: Reading, choice: Choice,
-    q_by: Transform, passes: Passes, entry: Entry | None, total: Tensor | None,
+    call: MoDACall, upstream: Upstream, of_q: NormRopeCall, passes: Passes, entry: Entry | None,
+    dense: Pair,
 ) -> Grads:  # fmt: skip
-    """The slots' gradients go to `entry` or `total`, if there is one."""
-    call = whole_call(given, memory, reading, choice, passes)
-    run = slice(choice.first_token, choice.first_token + call.q.shape[1])
-    if entry is not None and call.q.shape[1] != memory.depth_k.shape[1]:
-        entry.vectors.narrow(2, 2 * entry.place, 2).zero_()
-        entry.coefficients.narrow(2, entry.place * entry.width, entry.width).zero_()
-        parts = entry.vectors[:, run], entry.coefficients[:, run]
-        entry = entry._replace(vectors=parts[0], coefficients=parts[1])
-    keys, values = (None, None) if total is None else total[:, run].unbind(3)
+    """The slots' gradients go to `entry` or `dense`, unless both are None."""
     grads = per_head_grads(call)
-    more_dq: list[Tensor] | None = None if reading.q is None else []
-    targets = DepthGrads(keys, values, grads.get("depth_bias"), entry, more_dq, grads.get("sinks"))
+    more_dq: list[Tensor] | None = None if of_q.weight is None and of_q.cos is None else []
+    bias, sinks = grads.get("depth_bias"), grads.get("sinks")
+    targets = DepthGrads(dense.k, dense.v, bias, entry, more_dq, sinks)
     grads["q"], grads["k"], grads["v"] = passes.backward(call, upstream, targets)
     if more_dq is not None:
         from moda_backends.norm_rope import launchers
 
-        of_q = launchers.backward(NormRopeCall(given.q, *q_by), grads["q"], *more_dq)
-        grads["q"] = of_q["x"]
-        if q_by.weight is not None:
-            grads["q_weight"] = of_q["weight"]
+        before_norm = launchers.backward(of_q, grads["q"], *more_dq)
+        grads["q"] = before_norm["x"]
+        if of_q.weight is not None:
+            grads["q_weight"] = before_norm["weight"]
     return grads
 
 
-# If all the kernels are ours, the launch cache can repeat a whole pass. By `Passes.all_ours`:
-FORWARD = {False: _forward, True: cached(_forward)}
-_BACKWARD = {False: _backward, True: cached(_backward)}
+# If all the kernels are ours, the launch cache can repeat a whole pass.
+_cached_forward, _cached_backward = cached(_forward), cached(_backward)
+
+
+def forward(
+    slots: Slots, call: MoDACall, choice: Choice, by: Transform, passes: Passes
+) -> Attended:
+    buffer, tokens, exact, rounded, kept = slots.buffer, call.q.shape[1], None, None, []
+    call = _with_slots(call, buffer, slots.size, choice.first_token, passes)
+    if choice.appends and (earlier := call.k.shape[1] - tokens):
+        newest = Pair(call.k.narrow(1, earlier, tokens), call.v.narrow(1, earlier, tokens))
+        slots = slots.appended(newest, by)
+    elif choice.appends:  # Attention reads its keys from the slot, so they are kept only once.
+        exact, rounded = slots.claim()
+        loose = None if exact or rounded else buffer.shape.empty(call.k)
+        exact, slots = exact or loose or buffer.shape.empty(call.k), slots.longer(loose)
+        if eight_bit.holds(buffer.memory):
+            kept = [*exact]
+    # In decoding the keys grow, so only a pass's parts ever repeat.
+    run = _cached_forward if passes.all_ours and tokens > 1 else _forward
+    out, lse, q = run(call, exact or NEITHER, rounded or NEITHER, by, choice.for_q(by), passes)
+    # A compiled graph may reuse its results' memory, so they cannot be a loose slot too.
+    kept = [x.clone() for x in kept] if slots.loose else kept
+    return Attended(out, lse, slots, kept if q is None else [q, *kept])
+
+
+def _for_run(entry: Entry, first: int, tokens: int) -> Entry:
+    """The part of an entry for these tokens. The other tokens' part is zeros."""
+    vectors, coefficients, place, width = entry
+    vectors.narrow(2, 2 * place, 2).zero_()
+    coefficients.narrow(2, place * width, width).zero_()
+    run = slice(first, first + tokens)
+    return Entry(vectors[:, run], coefficients[:, run], place, width)
 
 
 def backward(
-    upstream: Upstream, given: MoDACall, visit: Visit, choice: Choice, q_by: Transform,
-    passes: Passes, gradient: Gradient | None,
-) -> tuple[Gradient | None, Grads]:  # fmt: skip
-    """Adds the slots' gradients to the later layers' `gradient`, unless that is None."""
-    (memory, reading), out = visit, upstream.out
-    entry = total = None
-    if gradient is None or not out.numel():
-        pass
-    elif _on_depth_kernel(given, passes):
-        gradient, entry = gradient.with_entry(out, reading.slots, given.scale)
-    else:
-        batch, tokens, _, *rest = gradient.shape
-        allocate = out.new_empty if out.shape[1] == tokens else out.new_zeros
-        total = allocate(batch, tokens, reading.slots, *rest)
-    run = _BACKWARD[passes.all_ours]
-    grads = run(upstream, given, memory, reading, choice, q_by, passes, entry, total)
-    if gradient is not None:
-        gradient = gradient.settled_if_full() if total is None else gradient.plus(total)
-        gradient = gradient._replace(memory=weakref.ref(memory.whole))
+    attended: Attended, dout: Tensor, later: Gradient, wants_slots: bool, given: MoDACall,
+    choice: Choice, by: Transform, passes: Passes,
+) -> tuple[Gradient, Grads]:  # fmt: skip
+    """From the gradient of the slots that went on, that of those that came in, and the rest."""
+    (out, lse, slots, made), q_by, first = attended, choice.for_q(by), choice.first_token
+    memory, count, tokens = slots.buffer.memory, slots.size - choice.appends, out.shape[1]
+    k, v = given.k, given.v
+    if choice.appends:
+        k, v = made[-2:] if eight_bit.holds(memory) else (slots.loose or [memory.slot(count)])[-1]
+    call = given._replace(q=given.q if q_by.does_nothing else made[0], k=k, v=v)
+    call = _with_slots(call, slots.buffer, count, first, passes)
+
+    gradient, entry, total, dense = later.first(count), None, None, NEITHER
+    if wants_slots and out.numel() and _on_depth_kernel(call, passes):
+        gradient, entry = gradient.with_entry(out, call.scale)
+        entry = entry if first is None else _for_run(entry, first, tokens)
+    elif wants_slots and out.numel():
+        total = gradient.empty(count) if first is None else gradient.empty(count).zero_()
+        dense = gradient.halves(total.narrow(1, first or 0, tokens))
+    run, of_q = _cached_backward if passes.all_ours else _backward, NormRopeCall(given.q, *q_by)
+    grads = run(call, Upstream(out, lse, dout, None), of_q, passes, entry, dense)
+    gradient = gradient.settled_if_full() if total is None else gradient.plus(total)
+    if choice.appends:  # A layer does not read its own slot, so `later` has all of that gradient.
+        grads |= later.of_last_slot(by, given.k, Pair(grads["k"], grads["v"]), False, False)[1]
     return gradient, grads

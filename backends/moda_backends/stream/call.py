@@ -2,22 +2,55 @@
 
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
-from moda_backends.core.wiring import Differentiable, Grads
+from moda_backends.core.wiring import Differentiable
+from moda_backends.moda.eight_bit import shared_width
 
 
 class Stream(NamedTuple):
-    """A handle, and what autograd hides from the operator that takes it."""
+    """A handle, and two facts that an operator cannot see once autograd has called it."""
 
     handle: Differentiable
     grad_enabled: bool
     requires_grad: bool
 
 
+class SlotShape(NamedTuple):
+    batch: int
+    tokens: int
+    heads: int
+    dim: int
+    v_dim: int
+
+    @property
+    def width(self) -> int:
+        return shared_width(self.dim, self.v_dim)
+
+    def empty(self, like: Tensor) -> "Pair":
+        return Pair(like.new_empty(self[:4]), like.new_empty((*self[:3], self.v_dim)))
+
+
+class Pair(NamedTuple):
+    """A slot's keys and its values, or their gradients."""
+
+    k: Any
+    v: Any
+
+
+NEITHER = Pair(None, None)
+
+
+class Slot(NamedTuple):
+    """[B, T, Hkv, D] and [B, T, Hkv, Dv]. If `stacked`, k has both, as [B, T, 2, Hkv, D]."""
+
+    k: Differentiable
+    v: Differentiable | None
+    stacked: bool
+
+
 class Transform(NamedTuple):
-    """What a key goes through on its way into a slot, as in a `NormRopeCall`."""
+    """The norm and rotation that a key gets on its way into a slot, as in a `NormRopeCall`."""
 
     weight: Differentiable | None
     cos: Tensor | None
@@ -32,54 +65,17 @@ class Transform(NamedTuple):
 UNCHANGED = Transform(None, None, None, 0.0)
 
 
-class Slot(NamedTuple):
-    """[B, T, Hkv, D] each. If `stacked`, k is both, [B, T, 2, Hkv, D], and so is its gradient."""
+class Choice(NamedTuple):
+    """How to attend. q gets the key's rotation too, after a norm with a weight of its own."""
 
-    k: Differentiable
-    v: Differentiable | None
-    stacked: bool = False
-
-    def halves(self) -> tuple[Tensor, Tensor]:
-        k, v = self.k.unbind(2) if self.v is None else (self.k, self.v)
-        return k, v
-
-
-class SlotShape(NamedTuple):
-    batch: int
-    tokens: int
-    heads: int
-    dim: int
-    dtype: torch.dtype
-    stacked: bool
-
-    def empty_grads(self, like: Tensor) -> tuple[Grads, Tensor, Tensor]:
-        """For a `Slot`'s fields, on the device of `like`. Then the same memory as dk and dv."""
-        batch, tokens, heads, dim, dtype, stacked = self
-        if stacked:
-            both = like.new_empty((batch, tokens, 2, heads, dim), dtype=dtype)
-            return {"k": both}, both.select(2, 0), both.select(2, 1)
-        dk, dv = (like.new_empty((batch, tokens, heads, dim), dtype=dtype) for _ in "kv")
-        return {"k": dk, "v": dv}, dk, dv
-
-
-class QueryNorm(NamedTuple):
-    """When an attention writes a slot, q takes its key's rotation, after a norm of its own."""
-
+    backend: str
+    first_token: int | None  # of the stream's, if the queries are only a run of them
+    appends: bool  # whether the queries' own keys and values, the last of k and v, become a slot
     q_weight: Differentiable | None
     q_eps: float
 
-
-class Pair(NamedTuple):
-    """Something of keys, and the same of values."""
-
-    k: Any
-    v: Any
-
-
-class Choice(NamedTuple):
-    backend: str
-    first_token: int
-    writes: bool  # whether the call's k and v, once transformed, also become a slot
+    def for_q(self, by: Transform) -> Transform:
+        return Transform(self.q_weight, by.cos, by.sin, self.q_eps)
 
 
 class Ledger(NamedTuple):

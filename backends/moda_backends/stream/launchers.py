@@ -1,14 +1,13 @@
 """Launches the stream's kernels. Slots and their gradients come as [B, T, L, 2, Hkv, D]."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from moda_backends.core.tensors import ceil_div
 from moda_backends.core.wiring import Grads
+from moda_backends.moda.eight_bit import shared_width
 from moda_backends.norm_rope.launchers import transform, weight_gradient
-from moda_backends.stream.call import Ledger, Pair, SlotShape, Transform
+from moda_backends.stream.call import Ledger, Pair, Transform
 from moda_backends.stream.kernels import ledger as ledger_kernels
 from moda_backends.stream.kernels import slots as kernels
 from moda_backends.stream.tiles import SETTLE_COLUMNS, SETTLE_HEADS, ledger_rows, slot_rows
@@ -26,45 +25,43 @@ def _in_turn(slots: Tensor | None) -> SlotView | None:
     return SlotView(slots, batch, token, half, head, dim)
 
 
-def write(
-    k: Tensor, v: Tensor, by: Transform, exact: Tensor | None, words: Tensor | None,
-    scales: Tensor | None, index: int, raw_k: Tensor | None = None,
-) -> None:  # fmt: skip
-    """Stores the slot as `exact`, of [B, T, 2, Hkv, D], and as slot `index` in 8 bits."""
-    batch, tokens, heads, dim = k.shape
+def _views(pair: Pair) -> Pair:
+    return Pair(*(None if x is None else view(x) for x in pair))
+
+
+@cached
+def write(slot: Pair, by: Transform, exact: Pair, rounded: Pair, raw_k: Tensor | None) -> None:
+    batch, tokens, heads, dim = slot.k.shape
     count, rows = batch * tokens * heads, head_rows(dim)
-    args: tuple[object, ...] = (
-        *map(slot_view, (exact, words, scales)),
-        index,
-        Pair(view(k), view(v)),
-    )
-    args += (None if raw_k is None else view(raw_k), *transform(by))
-    start(kernels.write, ceil_div(count, rows), *args, count, tokens, heads, dim // 2, rows)
+    args = (*map(_views, (exact, rounded, slot)), raw_k if raw_k is None else view(raw_k))
+    sizes = count, tokens, heads, dim // 2, rows
+    start(kernels.write, ceil_div(count, rows), *args, *transform(by), *sizes)
 
 
 @cached
 def backward(
-    shape: SlotShape, base: Tensor | None, index: int, ledger: Ledger | None, ahead: bool,
-    extra: Pair, x: Tensor | None, by: Transform,
+    to: Pair, base: Tensor | None, index: int, ledger: Ledger | None, ahead: bool, extra: Pair,
+    x: Tensor | None, by: Transform,
 ) -> Grads:  # fmt: skip
-    """Of the slot's fields, of any norm's weight and, if `ahead`, of the slot "below"."""
-    like: Any = next(x for x in (ledger and ledger.vectors, by.weight, by.cos) if x is not None)
-    grads, dk, dv = shape.empty_grads(like)
+    """Writes a slot's gradient. Returns any norm's weight's and, if `ahead`, that "below"."""
+    dk, grads = to.k, {}
     batch, tokens, heads, dim = dk.shape
-    count, (rows, warps) = batch * tokens * heads, slot_rows(dim)
+    width = shared_width(dim, v_dim := to.v.shape[3])
+    count, (rows, warps) = batch * tokens * heads, slot_rows(width)
     programs = ceil_div(count, rows)
     parts = None if by.weight is None else dk.new_empty((dim, programs), dtype=torch.float32)
-    below = dk.new_empty((batch, tokens, 1, 2, heads, dim)) if ahead else None
+    below = dk.new_empty((batch, tokens, 1, 2, heads, width)) if ahead else None
     factors: tuple[object, ...] = (kernels.Factors(None, None), None, None, None, None)
     if ledger is not None:
         views = kernels.Factors(slot_view(ledger.vectors), slot_view(ledger.coefficients))
         group = ledger.vectors.shape[3] // heads
         factors = (views, ledger.entries, ledger.width, group, ledger.scale)
     start(
-        *(kernels.backward, programs, Pair(view(dk), view(dv)), parts),
+        *(kernels.backward, programs, _views(to), parts),
         *(_in_turn(below), _in_turn(base), index, *factors),
-        Pair(*(None if part is None else view(part) for part in extra)),
-        *(None if x is None else view(x), *transform(by), count, tokens, heads, dim // 2, rows),
+        _views(extra),
+        *(None if x is None else view(x), *transform(by), count, tokens, heads),
+        *(dim // 2, v_dim // 2, rows),
         num_warps=warps,
     )
     if parts is not None and by.weight is not None:

@@ -25,7 +25,6 @@ _ALIGNMENT = 16  # what Triton compiles anew for
 _HIP_RANGE = 2**31 - 1  # On AMD it also does for memory of more bytes than this.
 _METADATA = ("__get__", "stride", "numel", "data_ptr", "__len__", "untyped_storage")
 _ALLOCATORS = (Tensor.new_empty, torch.empty_like)
-_VIEWS = (Tensor.select, Tensor.unbind, Tensor.narrow, Tensor.movedim)
 _SEEN_ONCE, _UNREPEATABLE = object(), object()
 _caches: list[dict[Any, Any]] = []
 # From a recording's tensors, or their addresses, makes a value that has them in their places.
@@ -70,8 +69,6 @@ class _Recording(TorchFunctionMode):
     def __init__(self, inputs: list[Tensor]) -> None:
         self.tensors, self.complete = inputs, True  # While they live, their ids are their own.
         self.numbers = {id(x): number for number, x in enumerate(inputs)}
-        self.views: dict[int, tuple[int | None, int, Tensor]] = {}  # of which, and bytes into it
-        self.allocate = private.empty_on_gpu if inputs[0].is_cuda else private.empty_on_cpu
         self.allocations: list[tuple[tuple[int, ...], tuple[int, ...], torch.dtype]] = []
         self.launches: list[tuple[Callable[..., None], _Template]] = []
         # Triton 3.8 unloads a kernel that nobody holds, as when two threads both compile it.
@@ -83,30 +80,18 @@ class _Recording(TorchFunctionMode):
             self.numbers[id(result)] = len(self.tensors)
             self.tensors.append(result)
             self.allocations.append((tuple(result.shape), result.stride(), result.dtype))
-        elif func in _VIEWS:
-            number, start = self._place_of(args[0])
-            for view in result if isinstance(result, tuple) else (result,):
-                skipped = (view.storage_offset() - args[0].storage_offset()) * view.itemsize
-                self.views[id(view)] = number, start + skipped, view
         elif func is not Tensor.contiguous or result is not args[0]:
             # Anything but a question about metadata is work that a repeat would leave out.
             self.complete &= func.__name__ in _METADATA and not isinstance(result, Tensor)
         return result
-
-    def _place_of(self, tensor: Tensor) -> tuple[int | None, int]:
-        if id(tensor) in self.views:
-            return self.views[id(tensor)][:2]
-        return self.numbers.get(id(tensor)), 0
 
     def template(self, whole: Any) -> _Template:
         fixed: list[Any] = []
 
         def expression(value: Any) -> str:
             if isinstance(value, Tensor):
-                number, start = self._place_of(value)
-                self.complete &= number is not None
-                # The offset stays out of the text, so that all sizes share one compiled expression.
-                return f"tensors[{number}]" + (f"+{expression(start)}" if start else "")
+                self.complete &= id(value) in self.numbers
+                return f"tensors[{self.numbers.get(id(value))}]"
             if type(value).__name__ == "TensorDescriptor":  # Importing it would import Triton.
                 fixed.append(functools.partial(_moved, type(value), vars(value) | {"base": None}))
                 return f"fixed[{len(fixed) - 1}]({expression(value.base)})"
@@ -121,20 +106,19 @@ class _Recording(TorchFunctionMode):
         return functools.partial(_filler(expression(whole)), fixed)
 
     def finish(self, results: Any) -> None:
-        self.views = {}  # A launch needs only a view's address, but a result must be a tensor.
         self.names = tuple(results) if isinstance(results, dict) else None
-        self.results = self.template(tuple(results.values()) if self.names else results)
+        self.results = self.template(results if self.names is None else tuple(results.values()))
         del self.tensors, self.numbers
 
     def repeat(self, tensors: list[Tensor], pointers: list[int], device: torch.device) -> Any:
         for allocation in self.allocations:
-            tensors.append(fresh := self.allocate(*allocation))
+            tensors.append(fresh := private.empty_on_gpu(*allocation))
             pointers.append(fresh.data_ptr())
         stream = private.current_cuda_stream(device.index)
         for run, args in self.launches:
             run(stream, *args(pointers))
         results = self.results(tensors)
-        return dict(zip(self.names, results, strict=True)) if self.names else results
+        return results if self.names is None else dict(zip(self.names, results, strict=True))
 
 
 _recording = contextvars.ContextVar[_Recording | None]("recording", default=None)
@@ -189,7 +173,7 @@ def _record(function: Callable[..., Any], args: tuple[Any, ...]) -> tuple[Any, A
 
 def cached(function: Function) -> Function:
     """For a launcher with no effect but its kernels'. One that calls PyTorch for more than
-    `_ALLOCATORS` and `_VIEWS` runs in full each time; a test checks that no usual call does.
+    `_ALLOCATORS` runs in full each time; a test checks that no usual call does.
 
     Its arguments are positional: tensors on one device, hashable values, or NamedTuples of those.
     It returns None, a tensor, or a tuple or dict of them.

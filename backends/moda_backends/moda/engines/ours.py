@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from moda_backends.moda import split
-from moda_backends.moda.call import NEWER_OPTIONS, MoDACall, Upstream
+from moda_backends.moda.call import MoDACall, Upstream
 
 
 def _forward(call: MoDACall) -> tuple[Tensor, Tensor]:
@@ -18,7 +18,6 @@ def _backward(call: MoDACall, upstream: Upstream) -> tuple[Tensor, Tensor, Tenso
     return sequence.backward(call, upstream)
 
 
-ENGINE = split.Engine(
-    _forward, _backward, split.triton_objections, fuses=True, supports=NEWER_OPTIONS
-)
+_SUPPORTS = ("softcap", "sinks", "key_mask", "first_key", "block_table", "partial")
+ENGINE = split.Engine(_forward, _backward, split.triton_objections, fuses=True, supports=_SUPPORTS)
 BACKEND = split.backend("triton", ENGINE)

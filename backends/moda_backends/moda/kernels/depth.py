@@ -180,6 +180,10 @@ def _load_slots(inputs: Inputs, place: _Chunk, start: tl.tensor, c: Config) -> _
     pointers = _slot_pointers(inputs.depth_v, place, start, c)
     if c.EIGHT_BIT:
         keys, values = eight_bit.integers(keys, inputs.q.base.dtype.element_ty, c.PTX)
+        if c.V_DIM != c.DIM:
+            cells = _slot_pointers(inputs.depth_k, place, start, c)
+            words = load_tile(inputs.depth_k, cells, live, c.V_DIM)
+            values = eight_bit.integers(words, inputs.q.base.dtype.element_ty, c.PTX)[1]
         k_scale, v_scale = eight_bit.scales(tl.load(pointers[None, :], live[None, :], 0))
     else:
         values = load_tile(inputs.depth_v, pointers, live, c.V_DIM)
@@ -341,7 +345,7 @@ def _backward(
         copies = row_pointers(grads.vectors, place.batch, rows.token, rows.head)
         copies += offset(2 * entry, grads.vectors.slot)
         store_tile(grads.vectors, copies, rows.owned, up.queries, c.DIM)
-        store_tile(grads.vectors, copies + grads.vectors.slot, rows.owned, up.dresults, c.DIM)
+        store_tile(grads.vectors, copies + grads.vectors.slot, rows.owned, up.dresults, c.V_DIM)
 
     for start in range(0, place.length * place.slots, c.KEYS):
         tile = _load_slots(inputs, place, start, c)

@@ -1,5 +1,7 @@
 """The `torch` backend."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -7,11 +9,12 @@ from torch import Tensor
 from moda_backends.core import autocast, private
 from moda_backends.core.backend import Backend
 from moda_backends.core.gpu import describe
-from moda_backends.moda.call import NEWER_OPTIONS, MoDACall, MoDAResult, Passes
+from moda_backends.moda.call import MoDACall, MoDAResult, Passes
 from moda_backends.moda.operator import MoDA
 from moda_backends.moda.pytorch import chunked
 from moda_backends.moda.pytorch.visibility import is_static
 
+_SUPPORTS = ("softcap", "sinks", "key_mask", "first_key", "block_table", "partial")
 _PASSES = Passes(chunked.forward, chunked.backward)
 _run_in_chunks = MoDA("torch", _PASSES)
 
@@ -47,24 +50,25 @@ def _sdpa(call: MoDACall) -> Tensor:
     # alignment that the fused kernels need.
     dtype = call.lse_dtype if call.q.is_cpu else call.q.dtype
     q, k, v = (
-        x.to(dtype, copy=True, memory_format=torch.contiguous_format).transpose(1, 2)
+        x.to(dtype, copy=True, memory_format=torch.contiguous_format)
         for x in (call.q, call.k, call.v)
     )
-    causal = True if call.causal and q.shape[2] > 1 else False  # not a symbolic bool
+    causal = True if call.causal and q.shape[1] > 1 else False  # not a symbolic bool
     with autocast.off(q.device):
         if q.is_cpu:
-            out = F.scaled_dot_product_attention(
-                q, k, v, is_causal=causal, scale=call.scale, enable_gqa=True
-            )
+            q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+            options: dict[str, Any] = {"is_causal": causal, "scale": call.scale, "enable_gqa": True}
+            out = F.scaled_dot_product_attention(q, k, v, **options).transpose(1, 2)
         else:
             # Left to choose, SDPA may take cuDNN, whose gradients are not always finite, and
             # `sdpa_kernel` would switch the choice for every thread.
-            out, *_ = private.flash_sdpa(q, k, v, is_causal=causal, scale=call.scale)
-    return out.transpose(1, 2).to(call.q.dtype).contiguous()
+            sizes = None, None, q.shape[1], k.shape[1]
+            out, *_ = private.flash_forward(q, k, v, *sizes, 0.0, causal, False, scale=call.scale)
+    return out.to(call.q.dtype).contiguous()
 
 
 def _run(call: MoDACall) -> MoDAResult:
     return (_sdpa(call), None) if _suits_sdpa(call) else _run_in_chunks(call)
 
 
-BACKEND = Backend("torch", _run, lambda call: (), NEWER_OPTIONS, _passes=_PASSES)
+BACKEND = Backend("torch", _run, lambda call: (), _SUPPORTS, _passes=_PASSES)

@@ -24,13 +24,12 @@ def _rounded(x: "Halves", dtype: tl.constexpr) -> "Halves":
     return x[0].to(dtype).to(tl.float32), x[1].to(dtype).to(tl.float32)
 
 
-@triton.jit(do_not_specialize=[*rows.SIZES, "slot"])
+@triton.jit(do_not_specialize=rows.SIZES)
 def write(
-    exact: SlotView, words: SlotView, scales: SlotView, slot: tl.tensor, given: Pair, raw_k: View,
-    by: Transform, eps: tl.tensor, count: tl.tensor, tokens: tl.tensor, heads: tl.tensor,
-    HALF: tl.constexpr, ROWS: tl.constexpr,
+    exact: Pair, rounded: Pair, given: Pair, raw_k: View, by: Transform, eps: tl.tensor,
+    count: tl.tensor, tokens: tl.tensor, heads: tl.tensor, HALF: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Stores the key and value as `exact`'s two slots, in 8 bits, and the key as it came in.
+    """Stores the slot as it is, as words and their scales, and the key as it came in.
 
     Any of the three may be None.
     """
@@ -38,29 +37,30 @@ def write(
     if raw_k is not None:
         rows.store(raw_k, place, rows.load(given.k, place, HALF), HALF)
     k, v = rows.transformed(given.k, by, eps, place, HALF), rows.load(given.v, place, HALF)
-    if exact is not None:
-        rows.store(exact, place, k, HALF)
-        rows.store(exact, place, v, HALF, exact.slot)
-    if words is not None:
+    if exact.k is not None:
+        rows.store(exact.k, place, k, HALF)
+        rows.store(exact.v, place, v, HALF)
+    if rounded.k is not None:
         k = _rounded(k, given.k.base.dtype.element_ty)
         pair = eight_bit.scale_pair(k[0], k[1], v[0], v[1], given.k.base.dtype.element_ty)
         both = eight_bit.words(k[0], v[0], pair), eight_bit.words(k[1], v[1], pair)
-        rows.store(words, place, both, HALF, offset(slot, words.slot))
-        cells = row_pointers(scales, place.batch, place.token, place.head)
-        tl.store(cells + offset(slot, scales.slot), pair, mask=place.live)
+        rows.store(rounded.k, place, both, HALF)
+        tl.store(row_pointers(rounded.v, place.batch, place.token, place.head), pair, place.live)
 
 
 @triton.jit
 def _load(
-    view: SlotView, slot: tl.tensor, place: Place, HALF: tl.constexpr, member: tl.tensor = 0
-) -> "Parts":
+    view: SlotView, slot: tl.tensor, place: Place, HALF: tl.constexpr, V_HALF: tl.constexpr,
+    member: tl.tensor = 0,
+) -> "Parts":  # fmt: skip
     """The view's slots are keys and values in turn. None stands for zeros."""
     if view is None:
-        zero = tl.zeros([place.live.shape[0], padded(HALF)], tl.float32)
-        return zero, zero, zero, zero
+        no_k = tl.zeros([place.live.shape[0], padded(HALF)], tl.float32)
+        no_v = tl.zeros([place.live.shape[0], padded(V_HALF)], tl.float32)
+        return no_k, no_k, no_v, no_v
     else:
         skip = offset(2 * slot, view.slot) + offset(member, view.head)
-        k, v = rows.load(view, place, HALF, skip), rows.load(view, place, HALF, skip + view.slot)
+        k, v = rows.load(view, place, HALF, skip), rows.load(view, place, V_HALF, skip + view.slot)
         return k[0], k[1], v[0], v[1]
 
 
@@ -80,7 +80,7 @@ def backward(
     to: Pair, dweight_parts: tl.tensor, ahead: SlotView, base: SlotView, slot: tl.tensor,
     ledger: Factors, entries: tl.tensor, width: tl.tensor, group: tl.tensor, scale: tl.tensor,
     extra: Pair, x: View, by: Transform, eps: tl.tensor, count: tl.tensor, tokens: tl.tensor,
-    heads: tl.tensor, HALF: tl.constexpr, ROWS: tl.constexpr,
+    heads: tl.tensor, HALF: tl.constexpr, V_HALF: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Sums a slot's gradient from `base`, the ledger and `extra`, and undoes the key's transform.
 
@@ -89,15 +89,15 @@ def backward(
     # Unless it is rebuilt, Triton 3.6 loses the constants inside a nested tuple in a loop.
     to, ledger, extra, by = Pair(*to), Factors(*ledger), Pair(*extra), Transform(*by)
     place = rows.place_of(count, tokens, heads, ROWS)
-    sums = _load(base, slot, place, HALF)
-    below = _load(base if ahead is not None else None, slot - 1, place, HALF)
+    sums = _load(base, slot, place, HALF, V_HALF)
+    below = _load(base if ahead is not None else None, slot - 1, place, HALF, V_HALF)
     if ledger.vectors is not None:
         pairs = ledger.coefficients
         corner = row_pointers(pairs, place.batch, place.token, 0) + 2 * place.head * group
         first_heads = Place(place.batch, place.token, place.head * group, place.live)
         entry, member = 0, 0
         for _ in tl.range(entries * group, num_stages=1):
-            vectors = _load(ledger.vectors, entry, first_heads, HALF, member)
+            vectors = _load(ledger.vectors, entry, first_heads, HALF, V_HALF, member)
             cells = corner + (offset(entry * width + slot, pairs.slot) + 2 * member)
             sums = _plus(sums, vectors, cells, place.live, scale)
             if ahead is not None:
@@ -108,11 +108,11 @@ def backward(
             )
     if ahead is not None:
         rows.store(ahead, place, (below[0], below[1]), HALF)
-        rows.store(ahead, place, (below[2], below[3]), HALF, ahead.slot)
+        rows.store(ahead, place, (below[2], below[3]), V_HALF, ahead.slot)
 
     dk, dv = (sums[0], sums[1]), (sums[2], sums[3])
     if extra.k is not None:
-        k, v = rows.load(extra.k, place, HALF), rows.load(extra.v, place, HALF)
+        k, v = rows.load(extra.k, place, HALF), rows.load(extra.v, place, V_HALF)
         dk, dv = (dk[0] + k[0], dk[1] + k[1]), (dv[0] + v[0], dv[1] + v[1])
-    rows.store(to.v, place, dv, HALF)
+    rows.store(to.v, place, dv, V_HALF)
     rows.store(to.k, place, rows.input_gradient(dk, dweight_parts, x, by, eps, place, HALF), HALF)
