@@ -164,7 +164,7 @@ def test_a_registered_backend_runs_and_can_object():
 DEFAULTS = [*MoDACall._field_defaults.values(), None]
 NewerCall = collections.namedtuple("NewerCall", [*MoDACall._fields, "dropout"], defaults=DEFAULTS)
 for name, member in vars(MoDACall).items():
-    if isinstance(member, (property, classmethod)):
+    if isinstance(member, (property, classmethod)) and name != "_make":
         setattr(NewerCall, name, member)
 
 

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from moda_backends.stream import handles, operators
+from moda_backends.stream import handles
 from moda_dispatch import gla_attention, hstu_attention, moda_attention, moda_weights
 from moda_dispatch.nn import DepthStream, KVCache, Rotation, record_depth_share
 from tests import models
@@ -79,7 +79,7 @@ def in_another_thread(function):
 
 def test_a_thread_that_appends_while_another_is_writing_gets_its_own_slot(monkeypatch):
     first, mine, theirs = torch.randn(3, 1, 5, 2, 4, device=DEVICE)
-    stream, write = DepthStream.append(DepthStream.empty(2), first, first), operators.write
+    stream, write = DepthStream.append(DepthStream.empty(2), first, first), handles.write
     streams = []
 
     def interrupted(*args):
@@ -87,7 +87,7 @@ def test_a_thread_that_appends_while_another_is_writing_gets_its_own_slot(monkey
         streams.append(in_another_thread(lambda: DepthStream.append(stream, theirs, theirs)))
         write(*args)
 
-    monkeypatch.setattr(operators, "write", interrupted)
+    monkeypatch.setattr(handles, "write", interrupted)
     streams.append(DepthStream.append(stream, mine, mine))
     for longer, slot in zip(streams, (theirs, mine), strict=True):
         assert all(torch.equal(x, torch.stack([first, slot], 2)) for x in DepthStream.read(longer))
