@@ -36,17 +36,22 @@ def test_half_precision_matches_transformers(name, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("version", [2, 3])
 def test_hundreds_of_requests_in_padded_batches(version, tmp_path, monkeypatch):
-    """They end at different steps, so each graph replays with many numbers of empty rows."""
+    """They end at different steps, so each graph replays with many numbers of empty rows.
+
+    An empty row can spoil only a row that has already finished, so there must be enough heads for
+    several waves of blocks.
+    """
     if version == 3 and not ON_HOPPER:
         pytest.skip("needs an H100 or H200")
     monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path / "cache"))
-    model, draw = saved(tmp_path, **MODELS["qwen3"]), random.Random(0)
+    heads = {"num_attention_heads": 32, "num_key_value_heads": 16}
+    model, draw = saved(tmp_path, **MODELS["qwen3"], **heads), random.Random(0)
     prompts = [draw.choices(range(2, 50), k=draw.randint(1, 60)) for _ in range(300)]
     graphs = {"cudagraph_mode": "FULL_DECODE_ONLY", "mode": 0}
     settings = {"enforce_eager": False, "attention_config": {"flash_attn_version": version}}
     settings |= {"max_num_seqs": 320, "max_num_batched_tokens": 4096}
-    settings |= {"compilation_config": graphs | {"cudagraph_capture_sizes": [8, 64, 192, 320]}}
-    with engine(tmp_path, dtype="float16", kv_cache_memory_bytes=2**26, **settings) as llm:
+    settings |= {"compilation_config": graphs | {"cudagraph_capture_sizes": [8, 64, 320]}}
+    with engine(tmp_path, dtype="float16", kv_cache_memory_bytes=2**28, **settings) as llm:
         results = generate(llm, prompts, [draw.randint(2, 18) for _ in prompts])
     half, errors = copy.deepcopy(model).half(), []
     for result in results:
