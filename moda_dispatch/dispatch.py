@@ -102,11 +102,13 @@ class Registry:
         times[FALLBACK] = math.inf
         return times
 
-    def _choose(self, call: Any, requested: list[str]) -> tuple[str | None, dict[str, list[str]]]:
+    def _choose(
+        self, call: Any, requested: list[str], timed: Any
+    ) -> tuple[str | None, dict[str, list[str]]]:
         """Returns the first backend with no objection, and the objections of those before it."""
         passed_over: dict[str, list[str]] = {}
         for entry in requested:
-            times = self._candidates(call) if entry == AUTO else {entry: math.inf}
+            times = self._candidates(timed) if entry == AUTO else {entry: math.inf}
             while times:
                 del times[name := _fastest(times)]
                 reasons = _objections(self.backends[name], call)
@@ -115,9 +117,10 @@ class Registry:
                 passed_over[name] = reasons
         return None, passed_over
 
-    def select(self, call: Any, request: str) -> Backend[Any, Any]:
+    def select(self, call: Any, request: str, timed: Any = None) -> Backend[Any, Any]:
+        """`timed` is a call whose estimates should rank the backends in place of this one's."""
         requested = self.requested(request)
-        name, passed_over = self._choose(call, requested)
+        name, passed_over = self._choose(call, requested, call if timed is None else timed)
         if name is None:
             raise BackendUnavailable(f"no requested backend can run this call:{_list(passed_over)}")
         if name == FALLBACK and FALLBACK not in requested and not (call.q.is_cpu or call.q.is_meta):
@@ -132,7 +135,7 @@ class Registry:
             warnings.warn(f"moda_dispatch: {message}", RuntimeWarning, stacklevel=5)
 
     def explain(self, call: Any, request: str) -> Explanation:
-        chosen, _ = self._choose(call, self.requested(request))
+        chosen, _ = self._choose(call, self.requested(request), call)
         objections = {name: _objections(each, call) for name, each in self.backends.items()}
         times = self._candidates(call).items()
         estimates = {name: x for name, x in times if x < math.inf and not objections[name]}

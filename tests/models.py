@@ -14,8 +14,11 @@ def blocks(layers=4, dtype=torch.float64, device="cpu", **options):
     torch.manual_seed(0)
     options = {"dim": DIM, "heads": HEADS, "kv_heads": KV_HEADS, "ffn": 24} | options
     slot = options.pop("ffn_slot", True)
-    stack = [MoDABlock(ffn_slot=slot and i < layers - 1, **options) for i in range(layers)]
-    stack = nn.ModuleList(stack)
+    writers = options.pop("slot_layers", range(layers))
+    stack = nn.ModuleList(
+        MoDABlock(ffn_slot=slot and i < layers - 1, **{"slot": i in writers} | options)
+        for i in range(layers)
+    )
     for weight in stack.parameters():
         if weight.ndim == 1:
             weight.detach().add_(0.3 * torch.randn_like(weight))
@@ -71,7 +74,7 @@ def concatenated(stack, x):
         depth = [torch.stack(each, 2) for each in zip(*slots, strict=True)]
         options = {"causal": layer.causal, "window": layer.window, "depth_bias": layer.depth_bias}
         out, _ = reference.moda(_rotated(q, theta), _rotated(k, theta), v, *depth, **options)
-        slots.append((_rotated(k, depth_theta), v))
+        slots += [(_rotated(k, depth_theta), v)] * layer.slot
         x = x + layer.o_proj(out.flatten(2))
         x = _normed(x, block.attention_norm) if block.post_norm else x
 

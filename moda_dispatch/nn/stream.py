@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from moda_backends.moda.call import MoDACall
 from moda_backends.stream import handles, operators
 from moda_backends.stream.call import UNCHANGED, Choice, Slot, SlotShape, Transform
+from moda_backends.stream.tiles import FEW_SLOTS
 from moda_dispatch import arguments, checks, moda
 from moda_dispatch.nn import depth_share
 from moda_dispatch.nn.heads import fused_transforms, norm_and_rotate, transformed
@@ -121,8 +122,8 @@ class DepthStream:
         Args:
             append: k and v also become the next slot, and are kept only once. If they have earlier
                 tokens too, as a cache's do, the slot is their last Tq.
-            q_norm: applied to each head of q first. With `append`, a `HeadNorm` and the rotation
-                share the pass that writes the slot.
+            q_norm: applied to each head of q first. A `HeadNorm` and the rotation share the
+                stream's own passes, which is faster than applying them yourself.
             k_norm: the same for k.
             rotation: applied to q and k, after their norms.
             cu_seqlens: makes it `moda_attention_varlen`, with these offsets for q, and for k
@@ -131,12 +132,13 @@ class DepthStream:
         """
         _check_stream(stream)
         # Validation multiplies q by a scale that is not positive, which must follow its norm.
-        may_fuse = arguments.flag("append", append) and scale is None
-        by = _fused(stream, (q, k), v, (q_norm, k_norm), rotation, backend) if may_fuse else None
-        if by is None:
-            q = norm_and_rotate(q, q_norm, rotation, backend)
-            k = norm_and_rotate(k, k_norm, rotation, backend)
-        q_by, k_by = by or (UNCHANGED, UNCHANGED)
+        append, by = arguments.flag("append", append), []
+        if scale is None and (append or head_sizes(stream) is not None):
+            tensors, norms = ((q, k), (q_norm, k_norm)) if append else ((q,), (q_norm,))
+            by = _fused(stream, tensors, v, norms, rotation, backend) or []
+        q = q if by else norm_and_rotate(q, q_norm, rotation, backend)
+        k = k if by and append else norm_and_rotate(k, k_norm, rotation, backend)
+        q_by, k_by, *_ = *by, UNCHANGED, UNCHANGED
         options: dict[str, Any] = dict(  # noqa: C408
             causal=causal, scale=scale, window=window, kv_end=kv_end, depth_bias=depth_bias,
             softcap=softcap, sinks=sinks, block_table=block_table,
@@ -303,7 +305,9 @@ def _attend(
         depth_k = stream.as_strided((*size, dim), strides)
         depth_v = depth_k if dim == v_dim else stream.as_strided((*size, v_dim), strides)
         shown = call._replace(depth_k=depth_k, depth_v=depth_v, current_depth=size[2])
-    backend = moda.REGISTRY.select(shown, request)
+    # A few slots cost about the same on every backend, so the sequence part alone decides.
+    timed = call if is_handle and stream.shape[0] <= FEW_SLOTS else shown
+    backend = moda.REGISTRY.select(shown, request, timed)
     if depth_share.is_recording():
         if first_token is not None:
             raise ValueError("attention cannot be observed under context parallelism")
@@ -316,7 +320,8 @@ def _attend(
             at_once = False
         choice = Choice(backend.name, first_token, at_once, q_by.weight, q_by.eps)
         shape = SlotShape(batch, tokens, heads, dim, v_dim)
-        out, _, renewed, *_ = _ATTEND(operators.stream_of(stream), shape, choice, k_by, call)
+        by = k_by if append else q_by._replace(weight=None)
+        out, _, renewed, *_ = _ATTEND(operators.stream_of(stream), shape, choice, by, call)
         stream = renewed if at_once or stream.requires_grad else stream
     else:  # With no slots, a plain stream, or a user's own backend.
         (call, stream), at_once = _spelt_out(stream, call, first_token, q_by, k_by), False

@@ -91,10 +91,10 @@ class Model:
     [
         ({"first": 10, "layers": 9, "step": 2}, [(7, 14)]),
         ({"first": 17, "layers": 8, "group": 3}, [(5, 20)]),
-        ({"first": 2, "layers": 5, "shape": (2, 2, 2, 24), "group": 1}, [(5, 2)]),
-        ({"first": 2, "layers": 3, "shape": (1, 1, 12, 80), "group": 3}, [(2, 3)]),
-        ({"first": 3, "layers": 4, "dtype": HALF}, [(3, 4)]),
-        ({"first": 5, "layers": 2, "group": 5}, [(2, 5)]),
+        ({"first": 2, "layers": 8, "shape": (2, 2, 2, 24), "group": 1}, [(8, 2)]),
+        ({"first": 2, "layers": 5, "shape": (1, 1, 12, 80), "group": 3}, [(5, 2)]),
+        ({"first": 3, "layers": 6, "dtype": HALF}, [(6, 3)]),
+        ({"first": 5, "layers": 4, "group": 5}, [(4, 5)]),
         ({"first": 2, "layers": 2, "group": 40}, [(1, 3), (1, 2)]),
         ({"first": 3, "layers": 2, "shape": (1, 2, 1, 7)}, [(1, 4), (1, 3)]),
     ],
@@ -119,7 +119,7 @@ def test_several_layers_share_a_pass(options, passes, deterministic):
 def test_a_deep_model_on_the_gpu(backend, dim):
     model = Model(first=2, layers=35, step=2, shape=(2, 130, 512 // dim, dim), dtype=HALF)
     model.options = lambda layer: {"backend": backend}
-    assert model.check() == [(8, 56), (8, 40), (8, 24), (7, 10), (4, 2)]
+    assert model.check() == [(8, 56), (8, 40), (8, 24), (7, 10)]
 
 
 @pytest.mark.parametrize(
@@ -180,7 +180,7 @@ def test_a_checkpoint_that_starts_with_an_append():
 
 @pytest.mark.parametrize("compiled_ones", [(0,), (1,), (2,), (0, 2)], ids=str)
 def test_compiled_layers_among_eager_ones(compiled_ones):
-    model = Model(first=3, layers=3)
+    model = Model(first=3, layers=3, group=8)
     fast = compiled(model.layer)
     loss = model.loss(lambda i, stream: (fast if i in compiled_ones else model.layer)(i, stream))
     assert model.check(loss) == [(3, 3)]
@@ -217,7 +217,7 @@ def test_a_stream_that_a_graph_copies_on_its_way_out_is_refused():
 
 
 def test_runs_of_tokens_as_in_context_parallelism(deterministic):
-    model = Model(first=5, layers=2, shape=(2, 4, 1, 16))
+    model = Model(first=5, layers=2, shape=(2, 4, 1, 16), group=8)
 
     def layer(index, stream):
         (k, v), outs = model.inputs["kv"], []
@@ -254,7 +254,7 @@ MODES = {
 
 @pytest.mark.parametrize("mode", [*MODES, "a compiled model", "autograd.grad"])
 def test_every_mode_shares_one_ledger(mode):
-    stack = models.blocks(5, torch.float32, DEVICE, qk_norm=True, backend="triton")
+    stack = models.blocks(5, torch.float32, DEVICE, kv_heads=1, qk_norm=True, backend="triton")
     x = models.tokens(2, 3, like=stack)
     expected = models.gradients(stack, x, lambda: models.loss_of(models.concatenated(stack, x)))
     run = functools.partial(models.streamed, call=MODES.get(mode, MODES["eager"])())

@@ -29,6 +29,7 @@ from moda_backends.norm_rope.operator import NormRopeCall
 from moda_backends.stream.buffer import Memory, write
 from moda_backends.stream.call import NEITHER, UNCHANGED, Pair, SlotShape, Transform
 from moda_backends.stream.gradient import Gradient
+from moda_backends.stream.launchers import few_slots_backward
 from tests.triton_common.descriptors import bad_descriptors
 from tests.triton_common.helper_names import refusing_clashes
 from tests.triton_common.operands import overwritten_operands
@@ -165,7 +166,7 @@ def through_a_stream(call, in_eight_bits=False, overlapped=False):
         write(Pair(k, k), by, exact or Pair(k, k), rounded)
     call = call._replace(depth_k=memory.depth_k, depth_v=memory.depth_v)
     gradient = Gradient(shape, k.dtype, k.device, slots)
-    gradient, entry = gradient.plus(gradient.empty(slots)).with_entry(call.q, 0.1)
+    gradient, entry = gradient.plus(gradient.empty(slots)).with_entry(call.q, 0.1, 9)
     (out, lse), grads = empty_results(call), DepthGrads(None, None, call.depth_bias, entry)
     if overlapped:
         overlap.forward(call, lambda: (out, lse))
@@ -180,10 +181,12 @@ def through_a_stream(call, in_eight_bits=False, overlapped=False):
 def slots_with_less(k):
     shape, angles = SlotShape(*k.shape, k.shape[3]), k.new_empty(k.shape[1], k.shape[3] // 2)
     call = make_call(k.shape[3], k.dtype, slots=3)
-    gradient, _ = Gradient(shape, k.dtype, k.device, 3).with_entry(call.q, 0.1)
+    gradient, entry = Gradient(shape, k.dtype, k.device, 3).with_entry(call.q, 0.1, 9)
+    out, lse = empty_results(call)
     gradient.settled()
     for by in (UNCHANGED._replace(cos=angles, sin=angles), UNCHANGED._replace(weight=k[0, 0, 0])):
         write(Pair(k, k), by, *Memory.empty(k, shape, 4, True).places(0), k)
+        few_slots_backward(call, Upstream(out, lse, out, None), out, NormRopeCall(out, *by), entry)
         gradient.of_last_slot(by, k, NEITHER, True, False)
         gradient.settled().of_last_slot(by, k, Pair(k, k), False, False)
 

@@ -12,6 +12,7 @@ from moda_backends.stream.buffer import write
 from moda_backends.stream.call import NEITHER, Choice, Pair, Transform
 from moda_backends.stream.gradient import Gradient
 from moda_backends.stream.handles import Buffer, Slots
+from moda_backends.stream.tiles import FEW_SLOTS
 from moda_backends.triton_common.launch_cache import cached
 
 
@@ -54,24 +55,34 @@ def _forward(
     return *passes.forward(call if q is None else call._replace(q=q)), q
 
 
+def _has_few_plain_slots(call: MoDACall) -> bool:
+    is_plain = call.depth_bias is None and call.softcap is None and not eight_bit.holds(call)
+    return is_plain and call.current_depth <= FEW_SLOTS
+
+
 def _backward(
     call: MoDACall, upstream: Upstream, of_q: NormRopeCall, passes: Passes, entry: Entry | None,
     dense: Pair,
 ) -> Grads:  # fmt: skip
     """The slots' gradients go to `entry` or `dense`, unless both are None."""
     grads = per_head_grads(call)
-    more_dq: list[Tensor] | None = None if of_q.weight is None and of_q.cos is None else []
     bias, sinks = grads.get("depth_bias"), grads.get("sinks")
-    targets = DepthGrads(dense.k, dense.v, bias, entry, more_dq, sinks)
-    grads["q"], grads["k"], grads["v"] = passes.backward(call, upstream, targets)
-    if more_dq is not None:
-        from moda_backends.norm_rope import launchers
+    targets = DepthGrads(dense.k, dense.v, bias, entry, None, sinks)
+    if of_q.weight is None and of_q.cos is None:
+        return grads | dict(zip("qkv", passes.backward(call, upstream, targets), strict=True))
+    from moda_backends.norm_rope import launchers as norm_rope
+    from moda_backends.stream import launchers
 
-        before_norm = launchers.backward(of_q, grads["q"], *more_dq)
-        grads["q"] = before_norm["x"]
-        if of_q.weight is not None:
-            grads["q_weight"] = before_norm["weight"]
-    return grads
+    if entry is not None and _has_few_plain_slots(call):
+        sequence = call._replace(depth_k=None, depth_v=None, current_depth=0)
+        dq, grads["k"], grads["v"] = passes.backward(sequence, upstream, targets)
+        of_x = launchers.few_slots_backward(call, upstream, dq, of_q, entry)
+    else:
+        more: list[Tensor] = []
+        dq, grads["k"], grads["v"] = passes.backward(call, upstream, targets._replace(more_dq=more))
+        of_x = norm_rope.backward(of_q, dq, *more)
+    grads["q"] = of_x["x"]
+    return grads if of_q.weight is None else grads | {"q_weight": of_x["weight"]}
 
 
 # If all the kernels are ours, the launch cache can repeat a whole pass.
@@ -124,7 +135,7 @@ def backward(
 
     gradient, entry, total, dense = later.first(count), None, None, NEITHER
     if wants_slots and out.numel() and _on_depth_kernel(call, passes):
-        gradient, entry = gradient.with_entry(out, call.scale)
+        gradient, entry = gradient.with_entry(out, call.scale, slots.readers)
         entry = entry if first is None else _for_run(entry, first, tokens)
     elif wants_slots and out.numel():
         total = gradient.empty(count) if first is None else gradient.empty(count).zero_()

@@ -66,7 +66,7 @@ UNCHANGED = Transform(None, None, None, 0.0)
 
 
 class Choice(NamedTuple):
-    """How to attend. q gets the key's rotation too, after a norm with a weight of its own."""
+    """How to attend. q gets the `Transform`'s rotation, after a norm with a weight of its own."""
 
     backend: str
     first_token: int | None  # of the stream's, if the queries are only a run of them

@@ -80,14 +80,17 @@ class Gradient(NamedTuple):
                 self.claimed[0] += 1
         return mine
 
-    def with_entry(self, out: Tensor, scale: float) -> tuple["Gradient", Entry]:
-        """The gradient as it will be once the backward of `out` has filled the entry."""
+    def with_entry(self, out: Tensor, scale: float, readers: int) -> tuple["Gradient", Entry]:
+        """The gradient as it will be once the backward of `out` has filled the entry.
+
+        `readers` counts its attention, and the earlier ones whose backwards are still to come.
+        """
         heads, shape = out.shape[2], self.shape
         if self.ledger is not None and self._claims_entry(heads, scale):
             ledger = self.ledger._replace(entries=self.ledger.entries + 1)
             grown = self._replace(ledger=ledger, ahead=None)
         else:
-            entries = ledger_entries(self.slots, heads // shape.heads)
+            entries = ledger_entries(self.slots, readers, heads // shape.heads)
             width = ceil_div(self.slots, _WIDTH_STEP) * _WIDTH_STEP
             base = self.settled().base
             vectors = out.new_empty((*shape[:2], 2 * entries, heads, shape.width))

@@ -62,6 +62,7 @@ class Slots(NamedTuple):
     stored: int  # The first slots are in the buffer.
     loose: tuple[Pair, ...] = ()  # The rest found their places in it taken.
     unread: int = 0  # the newest slots, which no attention has read
+    readers: int = 0  # the attentions that have read any
     untracked: bool = False  # whether autograd was kept from seeing them being written
     backward_id: int = -1  # of the backward in which a checkpoint made them again
 
@@ -90,8 +91,8 @@ class Slots(NamedTuple):
     def longer(self, loose: Pair | None) -> "Slots":
         """With one more slot: this loose one, or else the one in the place that was claimed."""
         if loose is None:
-            return Slots(self.buffer, self.stored + 1, (), self.unread + 1)
-        return Slots(self.buffer, self.stored, (*self.loose, loose), self.unread + 1)
+            return Slots(self.buffer, self.stored + 1, (), self.unread + 1, self.readers)
+        return Slots(self.buffer, self.stored, (*self.loose, loose), self.unread + 1, self.readers)
 
     def appended(self, slot: Pair, by: Transform, raw_k: Tensor | None = None) -> "Slots":
         exact, rounded = self.claim()
@@ -131,7 +132,7 @@ def _hides_gradients() -> bool:
 def handle_for(slots: Slots, stream: Stream) -> Tensor:
     buffer, untracked = slots.buffer, not stream.grad_enabled and _hides_gradients()
     offloading.wrap_hooks()
-    state = Slots(*slots[:4], untracked, private.backward_id())
+    state = Slots(*slots[:5], untracked, private.backward_id())
     return hang(state, buffer.memory.depth_k.new_zeros(buffer.handle_shape, dtype=buffer.dtype))
 
 
@@ -171,7 +172,8 @@ def opened(
         if not private.in_backward() or not isinstance(hung_on(handle), Mailbox):
             hang(Mailbox(), handle)
         return Slots(Buffer(handle, like, shape, hung_on(handle)), 0)
-    slots = readable(handle)._replace(unread=0) if reads else slots_of(handle)
+    slots = readable(handle) if reads else slots_of(handle)
+    slots = slots._replace(unread=0, readers=slots.readers + 1) if reads else slots
     if slots.untracked and stream.grad_enabled and not stream.requires_grad:
         raise RuntimeError(_UNTRACKED)
     # The allocator could hand the slots' memory out again while another CUDA stream reads it.

@@ -5,12 +5,21 @@ from torch import Tensor
 
 from moda_backends.core.tensors import ceil_div
 from moda_backends.core.wiring import Grads
+from moda_backends.moda.call import Entry, MoDACall, Upstream
 from moda_backends.moda.eight_bit import shared_width
 from moda_backends.norm_rope.launchers import transform, weight_gradient
+from moda_backends.norm_rope.operator import NormRopeCall
 from moda_backends.stream.call import Ledger, Pair, Transform
+from moda_backends.stream.kernels import few_slots
 from moda_backends.stream.kernels import ledger as ledger_kernels
 from moda_backends.stream.kernels import slots as kernels
-from moda_backends.stream.tiles import SETTLE_COLUMNS, SETTLE_HEADS, ledger_rows, slot_rows
+from moda_backends.stream.tiles import (
+    SETTLE_COLUMNS,
+    SETTLE_HEADS,
+    few_slots_rows,
+    ledger_rows,
+    slot_rows,
+)
 from moda_backends.triton_common.launch import precision, slot_view, view
 from moda_backends.triton_common.launch_cache import cached, start
 from moda_backends.triton_common.tiles import MIN_TILE, head_rows
@@ -67,6 +76,29 @@ def backward(
     if parts is not None and by.weight is not None:
         grads["weight"] = weight_gradient(parts, by.weight)
     return grads if below is None else grads | {"below": below}
+
+
+@cached
+def few_slots_backward(
+    call: MoDACall, upstream: Upstream, dq: Tensor, of_q: NormRopeCall, entry: Entry
+) -> dict[str, Tensor]:
+    """Adds depth's share to the sequence part's dq, and returns what `norm_rope.backward` would."""
+    batch, tokens, heads, dim = dq.shape
+    count, (rows, warps, stages) = batch * tokens * heads, few_slots_rows(dim)
+    programs, dx, weight = ceil_div(count, rows), dq.new_empty(dq.shape), of_q.weight
+    parts = None if weight is None else dq.new_empty((dim, programs), dtype=torch.float32)
+    start(
+        *(few_slots.backward, programs, view(dx), parts),
+        few_slots.Upstream(view(upstream.out), upstream.lse, view(upstream.dout), view(dq)),
+        *(Pair(slot_view(call.depth_k), slot_view(call.depth_v)), call.current_depth),
+        *(heads // call.v.shape[2], call.scale, kernels.Factors(*map(slot_view, entry[:2]))),
+        *(entry.place, entry.width, view(call.q if weight is None else of_q.x), *transform(of_q)),
+        *(count, tokens, heads, dim // 2, rows, stages),
+        num_warps=warps,
+    )
+    if parts is None or weight is None:
+        return {"x": dx}
+    return {"x": dx, "weight": weight_gradient(parts, weight)}
 
 
 @cached

@@ -150,9 +150,11 @@ class Attend(_OnHandles):
     def keep(
         self, ctx: Any, stream: Stream, shape: SlotShape, choice: Choice, by: Transform, call: Any
     ) -> Any:
-        if choice.appends:  # The results have them transformed. A norm needs them as they were.
-            q = None if choice.q_weight is None and by.cos is not None else call.q
-            call = call._replace(q=q, k=None if by.weight is None else call.k, v=None)
+        # The results have them transformed. Only a norm needs them as they were.
+        if choice.q_weight is None and by.cos is not None:
+            call = call._replace(q=None)
+        if choice.appends:
+            call = call._replace(k=None if by.weight is None else call.k, v=None)
         return self._without_handle(ctx, stream, choice.appends), shape, choice, by, call
 
     def flops(
@@ -160,10 +162,10 @@ class Attend(_OnHandles):
         _: Transform, call: MoDACall,
     ) -> int:  # fmt: skip
         handle = stream.handle if backprop is None else backprop.results[2]
-        if backprop is not None and choice.appends:  # `keep` dropped q, k and v.
+        if backprop is not None:  # `keep` may have dropped q, k and v.
             out = backprop.results[0]
-            q = out.new_empty((*out.shape[:3], shape.dim), device="meta")
-            call = call._replace(q=q, k=out, v=out)
+            call = call._replace(q=out.new_empty((*out.shape[:3], shape.dim), device="meta"))
+            call = call._replace(k=out, v=out) if choice.appends else call
         if handle.is_meta or call.v.is_meta or type(handle) is not Tensor:
             counts = [0, max(len(handle) - 1, 0)]  # A fake handle has no slots: take the mean.
         else:

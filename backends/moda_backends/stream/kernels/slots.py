@@ -20,7 +20,7 @@ class Factors(NamedTuple):
 
 
 @triton.jit
-def _rounded(x: "Halves", dtype: tl.constexpr) -> "Halves":
+def rounded_to(x: "Halves", dtype: tl.constexpr) -> "Halves":
     return x[0].to(dtype).to(tl.float32), x[1].to(dtype).to(tl.float32)
 
 
@@ -41,7 +41,7 @@ def write(
         rows.store(exact.k, place, k, HALF)
         rows.store(exact.v, place, v, HALF)
     if rounded.k is not None:
-        k = _rounded(k, given.k.base.dtype.element_ty)
+        k = rounded_to(k, given.k.base.dtype.element_ty)
         pair = eight_bit.scale_pair(k[0], k[1], v[0], v[1], given.k.base.dtype.element_ty)
         both = eight_bit.words(k[0], v[0], pair), eight_bit.words(k[1], v[1], pair)
         rows.store(rounded.k, place, both, HALF)
