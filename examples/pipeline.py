@@ -17,18 +17,17 @@ class Stage(nn.Module):
     ) -> None:
         super().__init__()
         self.embed, self.blocks, self.head = embed, nn.ModuleList(blocks), head
-        self.new_slots = sum(1 + (block.slot_proj is not None) for block in blocks)
+        self.new_slots = sum(x.attention.slot + (x.slot_proj is not None) for x in blocks)
 
     def forward(self, x: Tensor, *slots: Tensor) -> Tensor | tuple[Tensor, ...]:
-        if self.embed is not None:
-            x, stream = self.embed(x), DepthStream.empty(self.new_slots)
-        else:
+        x, stream = x if self.embed is None else self.embed(x), DepthStream.empty(self.new_slots)
+        if slots:
             depth_k, depth_v = slots
             stream = DepthStream.from_slots(depth_k, depth_v, depth_k.shape[2] + self.new_slots)
         for block in self.blocks:
             x, stream = block(x, stream)
         if self.head is None:
-            return x, *DepthStream.read(stream)
+            return (x, *DepthStream.read(stream)) if slots or self.new_slots else x
         logits: Tensor = self.head(x)
         return logits
 

@@ -1,5 +1,6 @@
 """A stack of MoDA blocks: the part that every model shares."""
 
+from collections.abc import Container
 from typing import Any
 
 from torch import Tensor, nn
@@ -8,17 +9,20 @@ from moda_dispatch.nn import ContextParallel, DepthStream, MoDABlock
 
 
 class Trunk(nn.Module):
-    """With `depth=False` it is an ordinary transformer."""
+    """With `depth=False` it is an ordinary transformer. `slot_layers` write two slots each."""
 
     context_parallel: ContextParallel | None = None
 
     def __init__(
-        self, layers: int, dim: int, depth: bool = True, slot_bits: int | None = None, **block: Any
-    ) -> None:
+        self, layers: int, dim: int, depth: bool = True, slot_bits: int | None = None,
+        slot_layers: Container[int] | None = None, **block: Any,
+    ) -> None:  # fmt: skip
         super().__init__()
-        self.depth, self.slot_bits, self.capacity = depth, slot_bits, 2 * layers - 2
+        # Nothing would read the last block's slots.
+        writers = [i for i in range(layers - 1) if slot_layers is None or i in slot_layers]
+        self.depth, self.slot_bits, self.capacity = depth, slot_bits, 2 * len(writers)
         self.blocks: Any = nn.ModuleList(
-            MoDABlock(dim, ffn_slot=depth and index < layers - 1, last=index == layers - 1, **block)
+            MoDABlock(dim, slot=index in writers, ffn_slot=depth, **block)
             for index in range(layers)
         )
         self.norm = nn.RMSNorm(dim, 1e-6)

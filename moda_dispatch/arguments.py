@@ -104,6 +104,21 @@ def integer(name: str, value: Any, least: int) -> int:
     return value  # type: ignore[return-value]
 
 
+def slot_layers(value: Any, layers: int) -> list[int] | None:
+    """In order, and as Python's own types, which a config can save."""
+    if value is None:
+        return None
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if not isinstance(value, (list, tuple, range, set, frozenset)):
+        raise TypeError(f"slot_layers must be a list of layers' indices, or None; got {value!r}")
+    indices = sorted(integer("each of slot_layers", index, 0) for index in value)
+    if indices and indices[-1] >= layers:
+        raise ValueError(f"slot_layers has {indices[-1]}, but the layers are 0 to {layers - 1}")
+    if repeated := [index for index in indices if indices.count(index) > 1]:
+        raise ValueError(f"slot_layers has {repeated[0]} more than once")
+    return indices
+
+
 def finite(name: str, value: Any, dtype: torch.dtype = torch.float32) -> float:
     """A number for arithmetic on tensors of `dtype`, which is in float32 unless they are wider."""
     if isinstance(value, bool) or not isinstance(value, (float, int, numbers.Real)):

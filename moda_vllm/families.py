@@ -4,6 +4,8 @@ from typing import Any, Literal, NamedTuple
 
 from vllm.model_executor.models.utils import WeightsMapper
 
+from moda_dispatch import arguments
+
 
 class Design(NamedTuple):
     norm: Literal["before branch", "after branch", "after sum"] = "before branch"
@@ -29,6 +31,12 @@ def design_of(config: Any) -> Design:
         config.depth_bias is not None,
         config.mlp_bias,
     )
+
+
+def writers(config: Any) -> list[int]:
+    """The layers whose slots a later one reads."""
+    listed = arguments.slot_layers(config.slot_layers, config.num_hidden_layers)
+    return [i for i in range(config.num_hidden_layers - 1) if listed is None or i in listed]
 
 
 def window_of(config: Any, layer: int) -> int | None:

@@ -17,7 +17,7 @@ from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 
 from moda_backends.moda import eight_bit
 from moda_vllm.attention import DepthAttention
-from moda_vllm.families import Design, window_of
+from moda_vllm.families import Design, window_of, writers
 
 
 def head_size(config: Any) -> int:
@@ -90,10 +90,9 @@ class SelfAttention(nn.Module):
         self.q_norm = _qk_norm(config, design, heads)
         self.k_norm = _qk_norm(config, design, kv_heads)
         self.size, self.heads = size, [heads, kv_heads, kv_heads]
-        self.slot = index * (1 + design.ffn_slot)
+        self.slot = sum(layer < index for layer in writers(config)) * (1 + design.ffn_slot)
         self.rotate_depth = design.rotate_depth
-        is_read = index < config.num_hidden_layers - 1
-        self.write = SlotWriter(self.slot, config) if is_read else None
+        self.write = SlotWriter(self.slot, config) if index in writers(config) else None
         self.attn = DepthAttention(
             heads, kv_heads, size, window_of(config, index), self.slot, design.has_depth_bias,
             f"{prefix}.attn",

@@ -40,8 +40,8 @@ class Layout(NamedTuple):
 class Turn:
     """Lives for one call of a layer. `given` never changes, so a checkpoint may attend again."""
 
-    def __init__(self, given: Tensor, layout: Layout, names: Collection[str]) -> None:
-        self.given, self.layout = given, layout
+    def __init__(self, given: Tensor, layout: Layout, names: Collection[str], writes: bool) -> None:
+        self.given, self.layout, self.writes = given, layout, writes
         self.names = names  # of the layer's keyword arguments
         self.result: Tensor | None = None
 
@@ -148,17 +148,18 @@ def attend(
         "cu_seqlens": cu_seqlens, "causal": mask.causal, "window": mask.window, "depth_bias": bias,
         "scale": scaling, "softcap": softcap or None, "sinks": s_aux,
     }  # fmt: skip
-    slot = None  # None if the call's own tokens are the last of k and v
+    writes, slot = moda_turn.writes, None  # None if the call's own tokens are the last of k and v
     if (paged := moda_turn.layout.paged) is not None:
-        q, slot = q[0], batching.newest(k[0], v[0], tokens, kwargs)
+        q, slot = q[0], batching.newest(k[0], v[0], tokens, kwargs) if writes else None
         k, v, bounds = batching.keys(k[0], v[0], kwargs)
         options |= bounds | {"window": batching.window(paged, module.layer_idx)}
     elif cu_seqlens is not None:
         q, k, v = (x.flatten(0, 1) for x in (q, k, v))
-    elif mask.end is not None:
+    elif mask.end is not None and writes:
         places = torch.arange(-tokens, 0, device=k.device) + mask.end[0]
         slot = k.index_select(1, places), v.index_select(1, places)
-    out, stream = DepthStream.attend(moda_turn.given, q, k, v, append=slot is None, **options)
+    options["append"] = writes and slot is None
+    out, stream = DepthStream.attend(moda_turn.given, q, k, v, **options)
     moda_turn.result = stream if slot is None else DepthStream.append(stream, *slot)
     return out.view(batch, tokens, heads, out.shape[-1]), None
 

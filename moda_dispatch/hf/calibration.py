@@ -94,9 +94,14 @@ def require_same(model: Any, inputs: Tensor, expected: Tensor, advice: str) -> N
 
 
 def calibrate(
-    model: nn.Module, biases: Sequence[Tensor], depth_share: float, run: Callable[[], object]
-) -> None:
-    """One layer's queries never trained against another's keys, so no fixed bias suits them all."""
+    model: nn.Module, biases: Sequence[Tensor], writes: Sequence[bool], depth_share: float,
+    run: Callable[[], object],
+) -> None:  # fmt: skip
+    """One layer's queries never trained against another's keys, so no fixed bias suits them all.
+
+    `writes` says which of the biases' layers write a slot.
+    """
+    first_reader = [*writes, True].index(True) + 1
     for bias in biases:
         bias.fill_(FIRST_GUESS)
     for _ in range(_MOST_ROUNDS):
@@ -111,7 +116,7 @@ def calibrate(
         largest = torch.stack(shares).amax((1, 2))
         steps = math.log(depth_share / (1 - depth_share)) - largest.logit()
         steps.clamp_(FIRST_GUESS, -FIRST_GUESS)
-        steps[0] = 0  # The first layer has no depth.
+        steps[:first_reader] = 0
         for bias, step in zip(biases, steps, strict=True):
             bias += step
         rounding = torch.stack(list(biases)).abs() * torch.finfo(biases[0].dtype).eps

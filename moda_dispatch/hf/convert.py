@@ -2,6 +2,7 @@
 
 import copy
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -37,15 +38,17 @@ def from_llama(
     ffn_slot: bool = False,
     depth_share: float = 1e-5,
     input_ids: Tensor | None = None,
+    slot_layers: Sequence[int] | None = None,
 ) -> MoDAForCausalLM:
     """A MoDA copy of a `LlamaForCausalLM`, whose learnable `depth_bias` all but turns depth off.
 
     Args:
-        ffn_slot: also give each layer a freshly initialised FFN slot.
+        ffn_slot: also give each layer that writes a freshly initialised FFN slot.
         depth_share: the most attention that any head puts on depth for any token. Larger values
             start to learn sooner, and further from the original.
         input_ids: [B, T] unpadded tokens to measure that share on, best at the length you will
             use. By default, short samples that the model writes.
+        slot_layers: the indices of the layers that write slots; all by default. Every layer reads.
     """
     if not isinstance(model, LlamaForCausalLM):
         raise TypeError(f"model must be a LlamaForCausalLM, got {type(model).__name__}")
@@ -55,6 +58,7 @@ def from_llama(
     depth_share = calibration.check_request(model, depth_share, input_ids)
     settings = model.config.to_dict() | _AS_LLAMA
     settings |= {"ffn_slot": ffn_slot, "depth_bias": calibration.FIRST_GUESS}
+    settings["slot_layers"] = arguments.slot_layers(slot_layers, model.config.num_hidden_layers)
     settings["tie_word_embeddings"] = model.lm_head.weight is model.model.embed_tokens.weight
     for name in ("model_type", "architectures", "auto_map", "_name_or_path"):
         settings.pop(name, None)
@@ -70,7 +74,10 @@ def from_llama(
     biases = [block.attention.depth_bias.fill_(-math.inf) for block in blocks]
     tokens = calibration.own_samples(moda) if input_ids is None else input_ids.to(moda.device)
     calibration.require_same(moda, tokens, calibration.predictions(model, tokens), _ADVICE)
-    calibration.calibrate(moda, biases, depth_share, lambda: moda.model(tokens, use_cache=False))
+    writes = [block.attention.slot for block in blocks]
+    calibration.calibrate(
+        moda, biases, writes, depth_share, lambda: moda.model(tokens, use_cache=False)
+    )
     # Dynamic RoPE remembers the longest input so far, and the user has given the copy none.
     with torch.device("cpu"):
         moda.model.rotary_emb = LlamaRotaryEmbedding(moda.config).to(moda.device)

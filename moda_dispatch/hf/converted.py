@@ -34,6 +34,7 @@ def _in_memory(saved: dict[str, Any]) -> dict[str, Any]:
 
 class _Config(OurAttention, RemoteCode, Added):
     slot_bits: Any = None
+    slot_layers: Any = None
 
     @staticmethod
     def _members(stock: Any) -> dict[str, Any]:
@@ -56,7 +57,8 @@ class _Config(OurAttention, RemoteCode, Added):
         return super().from_dict(_in_memory(config_dict), **kwargs)  # type: ignore[misc]
 
     def to_dict(self) -> dict[str, Any]:
-        return super().to_dict() | {"attn_implementation": _WARNING, "slot_bits": self.slot_bits}
+        slots = {"slot_bits": self.slot_bits, "slot_layers": self.slot_layers}
+        return super().to_dict() | {"attn_implementation": _WARNING} | slots
 
     def to_json_string(self, use_diff: bool = True) -> str:
         settings = json.loads(super().to_json_string(use_diff))  # type: ignore[misc]

@@ -4,7 +4,7 @@ import contextlib
 import copy
 import gc
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -157,6 +157,7 @@ def add_depth(
     input_ids: Tensor | None = None,
     depth_share: float = 1e-5,
     slot_bits: int | None = None,
+    slot_layers: Sequence[int] | None = None,
 ) -> Model:
     """Makes each layer attend to its token's keys and values from the layers before. In place.
 
@@ -170,20 +171,24 @@ def add_depth(
         depth_share: the most attention that any head puts on depth for any token. Larger values
             start to learn sooner, and further from the original.
         slot_bits: as for `DepthStream.empty`.
+        slot_layers: the indices of the layers that write a slot; all by default. Every layer reads.
     """
-    _convert(model, input_ids, depth_share, checked_slot_bits(slot_bits))
+    _convert(model, input_ids, depth_share, checked_slot_bits(slot_bits), slot_layers)
     return model
 
 
 # Biases that were made in inference mode could not be trained.
 @torch.inference_mode(False)
 @torch.no_grad()
-def _convert(model: Any, given: Tensor | None, depth_share: float, slot_bits: int | None) -> None:
+def _convert(
+    model: Any, given: Tensor | None, depth_share: float, slot_bits: int | None, slot_layers: Any
+) -> None:
     _refuse_unsuitable(model)
     are_tokens = model.main_input_name == "input_ids"
     depth_share = calibration.check_request(model, depth_share, given, are_tokens)
     stack = layers.find_stack(model)
     _refuse_wrapped(model, stack)
+    slot_layers = stack.checked(slot_layers)
     config = copy.deepcopy(model.config)  # Other models may share it.
     with _on_trial(model):
         _replace_config(model, config)
@@ -194,6 +199,7 @@ def _convert(model: Any, given: Tensor | None, depth_share: float, slot_bits: in
 
         stock: Any = type(config)
         config.__class__, config.slot_bits = converted.config_class(stock), slot_bits
+        config.slot_layers = slot_layers
         model.__class__ = converted.with_depth(type(model))
         layers.install(stack)
         biases = [attention.depth_bias.fill_(-math.inf) for attention in stack.attentions]
@@ -211,6 +217,7 @@ def _convert(model: Any, given: Tensor | None, depth_share: float, slot_bits: in
         model.eval()
         positions = _spread_positions(config, inputs) if given is None else {}
         body = model.base_model if model.can_generate() else model
-        calibration.calibrate(model, biases, depth_share, lambda: body(inputs, **positions))
+        writes = [vars(layer)["_moda_writes"] for layer, x in stack.layers if x is not None]
+        calibration.calibrate(model, biases, writes, depth_share, lambda: body(inputs, **positions))
         converted.register(stock)
     model.name_or_path = ""  # or an adapter would name the original as its base

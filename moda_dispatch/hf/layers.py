@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from transformers import Cache, PreTrainedModel
 
 from moda_backends.core import private
+from moda_dispatch import arguments
 from moda_dispatch.hf import batching, inputs, masks, steps
 from moda_dispatch.hf.attention import Layout, Mask, Turn
 from moda_dispatch.hf.inputs import CACHE, cache_among, new_stream, refuse_attention_weights
@@ -38,6 +39,13 @@ class Stack(NamedTuple):
     @property
     def attentions(self) -> list[Any]:
         return [attention for _, attention in self.layers if attention is not None]
+
+    def checked(self, slot_layers: Any) -> list[int] | None:
+        indices = arguments.slot_layers(slot_layers, len(self.layers))
+        for index in indices or ():
+            if self.layers[index][1] is None:
+                raise ValueError(f"slot_layers has {index}, but that layer has no attention")
+        return indices
 
 
 def _uses_interface(module: nn.Module) -> bool:
@@ -99,6 +107,8 @@ class _WithoutAttention(Added):
 
 
 class _WithDepth(Added, nn.Module):
+    _moda_writes = True  # a slot
+
     def __call__(self, *args: Any, moda_pass: _Pass | None = None, **kwargs: Any) -> Any:
         if moda_pass is None:
             raise ValueError(
@@ -119,7 +129,7 @@ class _WithDepth(Added, nn.Module):
     ) -> tuple[Any, ...]:  # fmt: skip
         """Returns (out, stream), or (*outs, None, stream) for a layer that returns a tuple."""
         inputs.require_stream(self, stream)
-        turn = Turn(stream, moda_layout, tuple(kwargs))
+        turn = Turn(stream, moda_layout, tuple(kwargs), self._moda_writes)
         out = super().forward(hidden_states, *args, moda_turn=turn, **kwargs)
         stream, turn.result = stream if turn.result is None else turn.result, None
         return (*out, None, stream) if isinstance(out, tuple) else (out, stream)
@@ -211,16 +221,18 @@ def has_depth(model: nn.Module) -> bool:
 def install(stack: Stack) -> None:
     """Gives each attention a `depth_bias` of zeros, and the layers a stream."""
     owner, attentions = stack.owner, stack.attentions
-    for layer, attention in stack.layers:
+    writers = stack.checked(owner.config.slot_layers)
+    for index, (layer, attention) in enumerate(stack.layers):
         stock: Any = type(layer)
         layer.__class__ = subclass(_WithoutAttention if attention is None else _WithDepth, stock)
         if attention is not None:
             like = next(x for x in layer.parameters() if x.is_floating_point() and x.itemsize > 1)
             attention.depth_bias = nn.Parameter(like.new_zeros(owner.config.num_attention_heads))
+            vars(layer)["_moda_writes"] = writers is None or index in writers
     inside = (module for layer, _ in stack.layers for module in layer.modules())
     owner._moda_plan = _Plan(
         tuple(inspect.signature(owner.forward).parameters),
-        len(attentions),
+        len(attentions if writers is None else writers),
         all(getattr(attention, "is_causal", False) for attention in attentions),
         len(attentions) < len(stack.layers) or any(isinstance(x, nn.Conv1d) for x in inside),
     )

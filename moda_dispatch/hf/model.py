@@ -38,7 +38,10 @@ _WARNING = ["MoDA: import moda_dispatch.hf and load this model with an Auto clas
 
 
 class MoDAConfig(OurAttention, RemoteCode, LlamaConfig):
-    """`LlamaConfig`, plus these options of `MoDABlock` and `DepthStream.empty`."""
+    """`LlamaConfig`, plus these options of `MoDABlock` and `DepthStream.empty`.
+
+    `slot_layers` lists the layers that write slots; None is all of them. Every layer reads.
+    """
 
     model_type = "moda"
     # The layers themselves see to depth_bias, the QK norms and slot_proj, which stay whole.
@@ -56,6 +59,7 @@ class MoDAConfig(OurAttention, RemoteCode, LlamaConfig):
     rotate_depth: bool = True
     depth_bias: float | None = None
     slot_bits: int | None = None
+    slot_layers: Any = None
 
     def __post_init__(self, **kwargs: Any) -> None:
         if kwargs.get("layer_types") == _WARNING:
@@ -86,6 +90,7 @@ class MoDALayer(MoDABlock, GradientCheckpointingLayer):
             head_dim=config.head_dim,
             ffn=LlamaMLP(config),
             ffn_slot=config.ffn_slot and index < config.num_hidden_layers - 1,
+            slot=config.slot_layers is None or index in config.slot_layers,
             post_norm=config.post_norm,
             qk_norm=config.qk_norm,
             rotate_depth=config.rotate_depth,
@@ -128,6 +133,7 @@ class MoDAModel(MoDAPreTrainedModel):
         if config.depth_bias is not None:
             config.depth_bias = arguments.bias("depth_bias", config.depth_bias)
         config.slot_bits = checked_slot_bits(config.slot_bits)
+        config.slot_layers = arguments.slot_layers(config.slot_layers, config.num_hidden_layers)
         if config.attention_dropout:
             raise ValueError(f"attention_dropout must be 0, got {config.attention_dropout}")
         self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size, config.pad_token_id)
@@ -227,7 +233,8 @@ class MoDAModel(MoDAPreTrainedModel):
             x, *angles = (part.expand(batch, -1, -1).flatten(0, 1) for part in (x, *angles))
 
         options = dict(zip(masks.Visible._fields, visible, strict=True), rotation=Rotation(*angles))
-        capacity = len(self.layers) * (1 + self.config.ffn_slot)
+        writers = self.layers if self.config.slot_layers is None else self.config.slot_layers
+        capacity = len(writers) * (1 + self.config.ffn_slot)
         stream = inputs.new_stream(capacity, self.config.slot_bits, cache)
         states: list[Tensor | None] = []
         for index, layer in enumerate(layers):

@@ -19,7 +19,9 @@ from tests.ranks import on_ranks, whole
 
 RANKS = 2
 OPTIONS = {"qk_norm": True, "depth_bias": 0.0}
+BUDGET = {"slot_layers": [1]}
 CONTEXT = {
+    "a budget": BUDGET,
     "causal": {"rotate_depth": False},
     "window": {"window": 4},
     "not causal": {"causal": False},
@@ -49,14 +51,14 @@ def two_steps(model, wrapped, x, **options):
     return whole(grads)
 
 
-def ddp(call=models.directly):
-    model = Model(call)
+def ddp(call=models.directly, **options):
+    model = Model(call, **options)
     x = whole_batch(model)[dist.get_rank(), None]
     return two_steps(model, nn.parallel.DistributedDataParallel(model), x)
 
 
-def fsdp(call=models.directly, param_dtype=None):
-    model, mesh = Model(call), dist.device_mesh.init_device_mesh("cpu", (RANKS,))
+def fsdp(call=models.directly, param_dtype=None, **options):
+    model, mesh = Model(call, **options), dist.device_mesh.init_device_mesh("cpu", (RANKS,))
     x = whole_batch(model)[dist.get_rank(), None]
     for module in (*model.stack, model):
         fully_shard(module, mesh=mesh, mp_policy=MixedPrecisionPolicy(param_dtype))
@@ -122,6 +124,7 @@ def everything(folder):
         "DDP": ddp(),
         "DDP with checkpointing": ddp(recompute),
         "FSDP2": fsdp(),
+        "a budget of slots": [ddp(**BUDGET), fsdp(**BUDGET), fsdp(recompute, **BUDGET)],
         "FSDP2 with checkpointing": fsdp(recompute),
         "FSDP2 with mixed precision": fsdp(param_dtype=torch.float32),
         **{name: context_parallel(options) for name, options in CONTEXT.items()},
@@ -160,6 +163,12 @@ def in_one_process(**options):
 def test_data_parallel(by_rank, name):
     for results in by_rank:
         assert_same(results[name], in_one_process()[0])
+
+
+def test_data_parallel_with_a_budget_of_slots(by_rank):
+    for results in by_rank:
+        for got in results["a budget of slots"]:
+            assert_same(got, in_one_process(**BUDGET)[0])
 
 
 @pytest.mark.parametrize("name", CONTEXT)

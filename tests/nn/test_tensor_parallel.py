@@ -21,6 +21,7 @@ pytestmark = pytest.mark.xdist_group("tensor parallel")
 EVERYTHING = {"qk_norm": True, "depth_bias": 0.0, "bias": True, "heads": 8, "kv_heads": 4}
 MODELS = {
     "everything": EVERYTHING,
+    "a budget": EVERYTHING | {"slot_layers": [1]},
     "plain": {"ffn_slot": False},
     "post-norm, unrotated": EVERYTHING | {"post_norm": True, "rotate_depth": False},
 }
@@ -28,6 +29,11 @@ CALLS = {
     "dense": {},
     "padded": {"kv_start": torch.tensor([0, 7])},
     "packed": {"cu_seqlens": torch.tensor([0, 5, 12])},
+}
+PIPELINES = {
+    "1F1B": (2, "everything"),
+    "interleaved": (4, "everything"),
+    "stages before and after the only slots": (4, "a budget"),
 }
 USUAL_PLAN = {
     **{f"attention.{x}_proj": ColwiseParallel for x in "qkv"},
@@ -111,8 +117,8 @@ def left_as_it_was():
     return message, all(type(x) is nn.Parameter for x in stack.parameters())
 
 
-def pipelined(count):
-    stack, losses = models.blocks(5, **EVERYTHING), []
+def pipelined(count, name):
+    stack, losses = models.blocks(5, **MODELS[name]), []
     x = models.tokens(4, 6, like=stack).detach()
     stages = pipeline.own_stages(nn.Identity(), list(stack), nn.Identity(), count, x.device)
     options = {"n_microbatches": 4, "loss_fn": lambda out, _: loss_of(out), "scale_grads": False}
@@ -150,7 +156,7 @@ def everything(folder):
         "generated": generated(),
         "weights": whole(tensor_parallel(models.blocks(**EVERYTHING), mesh()).state_dict()),
         "left as it was": left_as_it_was(),
-        **{("pipeline", count): pipelined(count) for count in (2, 4)},
+        **{("pipeline", *each): pipelined(*each) for each in PIPELINES.values()},
         "refused": {
             "cannot be sharded by columns": error_of(
                 lambda: by_hand(USUAL_PLAN | {"slot_proj": ColwiseParallel})
@@ -241,12 +247,12 @@ def test_refusals(by_rank):
         tensor_parallel(models.blocks(), 2)
 
 
-@pytest.mark.parametrize("stages", [2, 4], ids=["1F1B", "interleaved"])
-def test_pipelines(by_rank, stages):
-    stack = models.blocks(5, **EVERYTHING)
+@pytest.mark.parametrize(("stages", "name"), PIPELINES.values(), ids=PIPELINES)
+def test_pipelines(by_rank, stages, name):
+    stack = models.blocks(5, **MODELS[name])
     x = models.tokens(4, 6, like=stack).detach()
     loss = loss_of(concatenated(stack, x))
-    (first, _), (second, got) = (each["pipeline", stages] for each in by_rank)
+    (first, _), (second, got) = (each["pipeline", stages, name] for each in by_rank)
     assert_same(got, loss)
     assert not first.keys() & second.keys()
     assert_gradients(first | second, gradients(stack, x, lambda: loss))

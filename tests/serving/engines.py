@@ -31,6 +31,8 @@ MODELS = {
     "8 bits": {"slot_bits": 8, "ffn_slot": True},
     "llama": BIASES | {"family": "llama", "slot_bits": 8},
     "qwen3": SLIDING | {"family": "qwen3"},
+    "a budget": {"ffn_slot": True, "num_hidden_layers": 5, "slot_layers": [1, 3]},
+    "no slots": {"family": "llama", "slot_layers": []},
     "olmo2": {"family": "olmo2"},
 }
 
@@ -41,9 +43,9 @@ def saved(folder, family="moda", **options):
         torch.manual_seed(0)
         model = MoDAForCausalLM(MoDAConfig(**families.SIZES | SIZES | options)).to(DEVICE).eval()
     else:
-        bits = options.pop("slot_bits", None)
+        slots = {name: options.pop(name, None) for name in ("slot_bits", "slot_layers")}
         stock = families.stock(family, **SIZES | options)
-        model = add_depth(stock, input_ids=families.IDS, slot_bits=bits)
+        model = add_depth(stock, input_ids=families.IDS, **slots)
     for name, x in model.named_parameters():
         if x.ndim == 1:
             x.detach().normal_(float("norm" in name), 1 if "depth_bias" in name else 0.2)
