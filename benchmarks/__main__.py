@@ -25,15 +25,19 @@ from benchmarks import (
     serving,
     slot_bits,
     training,
+    worth,
 )
 from benchmarks.shapes import SHAPES
 from benchmarks.timing import progress
 from examples import outputs
 
 NO_GPU_NEEDED = ("cpu", "host")
+PLOTS = {"training": plot.speed_ups, "worth": plot.loss_against_cost}
 
 
-def _suites(shapes: list[str], seed: int) -> dict[str, Callable[[], dict[str, Any]]]:
+def _suites(
+    shapes: list[str], seed: int, text: Path | None
+) -> dict[str, Callable[[], dict[str, Any]]]:
     return {
         "training": lambda: training.run(shapes),
         "no-depth": training.without_depth,
@@ -43,6 +47,7 @@ def _suites(shapes: list[str], seed: int) -> dict[str, Callable[[], dict[str, An
         "window": training.window,
         "model": model.run,
         "fsdp": model.under_fsdp,
+        "worth": lambda: worth.run(text),
         "converted": converted.run,
         "slot-bits": slot_bits.run,
         "packed": serving.packed,
@@ -87,11 +92,12 @@ def _lines(report: dict[str, Any], indent: str) -> list[str]:
 
 
 def main() -> None:
-    names = list(_suites([], 0))
+    names = list(_suites([], 0, None))
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("suites", nargs="*", help=f"{', '.join(names)}; all that can run if none")
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
     parser.add_argument("--seed", type=int, default=0, help="of the random suite's shapes")
+    parser.add_argument("--text", type=Path, help="for the worth suite; installed code by default")
     parser.add_argument("--out", type=Path, default=Path("results"), help="folder for the files")
     args = parser.parse_args()
     runnable = names if torch.cuda.is_available() else NO_GPU_NEEDED
@@ -99,8 +105,8 @@ def main() -> None:
         if name not in runnable:
             parser.error(f"{name} needs a GPU" if name in names else f"no suite is named {name}")
 
-    outputs.prepare(args.out, "benchmarks.json", "training.png")
-    report, suites = {"machine": _machine()}, _suites(args.shapes, args.seed)
+    outputs.prepare(args.out, "benchmarks.json", *(f"{name}.png" for name in PLOTS))
+    report, suites = {"machine": _machine()}, _suites(args.shapes, args.seed, args.text)
     print(*_lines(report, ""), sep="\n")
     for name in args.suites or runnable:
         progress(f"running {name}")
@@ -108,10 +114,12 @@ def main() -> None:
         print(*_lines({name: report[name]}, ""), sep="\n", flush=True)
         with outputs.replacing(args.out / "benchmarks.json") as draft:
             draft.write_text(json.dumps(report, indent=1) + "\n")
-        if name == "training" and importlib.util.find_spec("matplotlib"):
-            with outputs.replacing(args.out / "training.png") as draft:
-                plot.speed_ups(report[name], report["machine"]["device"], draft)
-        elif name == "training":
+        if name not in PLOTS or "skipped" in report[name]:
+            continue
+        if importlib.util.find_spec("matplotlib"):
+            with outputs.replacing(args.out / f"{name}.png") as draft:
+                PLOTS[name](report[name], report["machine"]["device"], draft)
+        else:
             progress("no plot: pip install matplotlib")
 
 

@@ -21,8 +21,8 @@ from examples.trunk import Trunk
 from moda_dispatch import moda_attention
 from moda_dispatch.nn.heads import norm_and_rotate
 
-TOKENS, VOCABULARY = 4096, 50_304
-BLOCK: dict[str, Any] = {"heads": 16, "kv_heads": 8, "qk_norm": True, "post_norm": True}
+VOCABULARY = 50_304
+BLOCK: dict[str, Any] = {"qk_norm": True, "post_norm": True}
 LARGEST_LEGACY_BATCH = 2  # Concatenation's memory is quadratic in layers.
 CHECKED_LAYERS = 12  # enough to fill a ledger
 GRADIENT_TOLERANCE = 5e-2  # between two bfloat16 runs
@@ -37,11 +37,15 @@ class Run(NamedTuple):
     compiled: bool = False  # each block, and the loss
     sharded: bool = False  # each block, by FSDP2 in a world of one
     device: str = "cuda"
+    tokens: int = 4096
+    heads: int = 16
+    kv_heads: int = 8
 
 
 RUNS = {
     "700M, B=4, compiled": Run(36, 1024, 4096, 4, compiled=True),
     "1.7B, B=2, compiled": Run(28, 2048, 6144, 2, compiled=True),
+    "deep, B=8, compiled": Run(64, 768, 2048, 8, True, tokens=2048, heads=12, kv_heads=12),
     "700M, B=4, eager": Run(36, 1024, 4096, 4),
     "700M, B=1, eager": Run(36, 1024, 4096, 1),
 }
@@ -51,6 +55,7 @@ class Variant(NamedTuple):
     depth: bool = True
     slot_bits: int | None = None
     replaced: Mapping[str, Any] = {}  # functions of `moda_dispatch.nn`, by their paths in it
+    few: bool = False  # two slots from each of four evenly spaced blocks
 
 
 def _directly(
@@ -94,6 +99,7 @@ def _concatenating(attention: Callable[..., Tensor]) -> dict[str, Any]:
 
 def variants(run: Run) -> dict[str, Variant]:
     field = {"MoDA": Variant(), "8-bit slots": Variant(slot_bits=8), "no depth": Variant(False)}
+    field["8 slots"] = Variant(few=True)
     if run.compiled:
         return field
     calls = contenders.depth_free_calls(causal=True)
@@ -121,13 +127,15 @@ def _replacing(functions: Mapping[str, Any]) -> Iterator[None]:
 
 
 class Trainer:
-    def __init__(self, run: Run, depth: bool = True) -> None:
+    def __init__(self, run: Run, depth: bool = True, few: bool = False) -> None:
         torch.manual_seed(0)
+        options = BLOCK | {"ffn": run.ffn, "heads": run.heads, "kv_heads": run.kv_heads}
+        writers = [run.layers * i // 4 for i in range(4)] if few else None
         with torch.device(run.device):
-            self.trunk = Trunk(run.layers, run.dim, depth, ffn=run.ffn, **BLOCK)
+            self.trunk = Trunk(run.layers, run.dim, depth, slot_layers=writers, **options)
             self.embed = nn.Embedding(VOCABULARY, run.dim)
             self.head = nn.Linear(run.dim, VOCABULARY, bias=False)
-            self.text = torch.randint(VOCABULARY, (run.batch, TOKENS + 1))
+            self.text = torch.randint(VOCABULARY, (run.batch, run.tokens + 1))
         ends = nn.ModuleList([self.embed, self.head]).bfloat16()
         for module in (*self.trunk.bfloat16().blocks, self.trunk):
             if run.sharded:
@@ -158,21 +166,23 @@ class Trainer:
 def check(run: Run) -> None:
     """Against eager mode, with the slots concatenated."""
     capacity, run = 2 * run.layers - 2, run._replace(layers=CHECKED_LAYERS)
-    trainer = Trainer(run._replace(compiled=False))
-    concatenating = Variant(replaced=_concatenating(moda_attention))
-    expected = {x.depth: trainer.gradient(x) for x in (concatenating, Variant(False))}
-    trainer = Trainer(run)
-    trainer.trunk.capacity = capacity  # so that these are the compiled graphs that get timed
     for name, variant in variants(run).items():
         progress(f"  checking {name}")
-        got, exact = trainer.gradient(variant), expected[variant.depth]
+        plain = Variant(
+            variant.depth, None, _concatenating(moda_attention) if variant.depth else {}
+        )
+        exact = Trainer(run._replace(compiled=False), few=variant.few).gradient(plain)
+        trainer = Trainer(run, few=variant.few)
+        if not variant.few:  # so that these are the compiled graphs that get timed
+            trainer.trunk.capacity = capacity
+        got = trainer.gradient(variant)
         contenders.require_within(f"{name}: the gradient", got, exact, GRADIENT_TOLERANCE)
 
 
 def peak_gb(run: Run, variant: Variant) -> float:
     gc.collect()  # An earlier model that was freed midway would count against the peak.
     before = torch.cuda.memory_allocated()
-    trainer = Trainer(run, variant.depth)
+    trainer = Trainer(run, variant.depth, variant.few)
     trainer.step(variant)
     gc.collect()  # Compiling leaves tensors in reference cycles.
     torch.cuda.reset_peak_memory_stats()
@@ -189,6 +199,11 @@ def _timed(steps: Mapping[str, Step], rounds: int = 5) -> dict[str, Any]:
     return _with_ratios("ms", median_ms(steps, rounds, round_ms=400))
 
 
+def steps_of(run: Run) -> dict[str, Step]:
+    trainers = {few: Trainer(run, few=few) for few in (False, True)}
+    return {name: functools.partial(trainers[x.few].step, x) for name, x in variants(run).items()}
+
+
 def measure(run: Run) -> dict[str, Any]:
     torch.compiler.reset()
     gc.collect()
@@ -196,8 +211,7 @@ def measure(run: Run) -> dict[str, Any]:
     check(run)
     field = variants(run)
     memory = {name: peak_gb(run, x) for name, x in field.items() if x.depth or not x.replaced}
-    trainer = Trainer(run)
-    steps = {name: functools.partial(trainer.step, variant) for name, variant in field.items()}
+    steps = steps_of(run)
     report = _timed(steps) | _with_ratios("peak GB", memory)
     graphs = graphed_together({name: x for name, x in steps.items() if "directly" not in name})
     return report | {"in a CUDA graph": _timed(graphs, rounds=3)}
@@ -221,7 +235,8 @@ def under_fsdp() -> dict[str, Any]:
 
 
 def run() -> dict[str, Any]:
-    report = {name: measure(each) for name, each in RUNS.items()}
+    with torch._dynamo.config.patch(recompile_limit=16):  # Each variant has up to three graphs.
+        report = {name: measure(each) for name, each in RUNS.items()}
     runs = (RUNS["700M, B=1, eager"]._replace(layers=layers) for layers in (36, 72))
     shallow, deep = (peak_gb(each, Variant()) - peak_gb(each, Variant(False)) for each in runs)
     return report | {"depth GB": {"36 layers": shallow, "72 layers": deep, "ratio": deep / shallow}}

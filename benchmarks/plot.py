@@ -1,4 +1,4 @@
-"""Draws the training benchmark."""
+"""Draws the training and worth suites."""
 
 from pathlib import Path
 from typing import Any
@@ -28,4 +28,22 @@ def speed_ups(training: dict[str, Any], device: str, path: Path) -> None:
     axes.set_title(f"MoDA forward + backward, bfloat16, {device}")
     axes.margins(y=0.2)
     axes.legend(ncols=len(bars), loc="upper center", frameon=False)
+    figure.savefig(path, dpi=110)
+
+
+def loss_against_cost(worth: dict[str, Any], device: str, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(9, 3.8), layout="constrained")
+    for axes, (norm, report) in zip(figure.subplots(1, len(worth)), worth.items(), strict=True):
+        seeds = [losses for name, losses in report.items() if name.startswith("seed")]
+        plain = [name for name in report["cost"] if name.startswith("no depth")]
+        line = ([report[axis][name] for name in plain] for axis in ("cost", "loss"))
+        axes.plot(*line, color="grey", linestyle="--", linewidth=0.8)
+        for (name, cost), marker in zip(report["cost"].items(), "oosD^v", strict=True):
+            axes.scatter([cost] * len(seeds), [x[name] for x in seeds], marker=marker, label=name)
+        axes.set(title=norm, xlabel=f"training time over no depth's, {device}")
+    figure.axes[0].set_ylabel("held-out loss, a point for each seed")
+    handles, labels = figure.axes[0].get_legend_handles_labels()
+    figure.legend(handles, labels, loc="outside lower center", ncols=3, frameon=False)
     figure.savefig(path, dpi=110)

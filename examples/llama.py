@@ -7,7 +7,6 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-import chardet
 import torch
 from torch import Tensor
 from transformers import (
@@ -27,15 +26,6 @@ from moda_dispatch.nn import record_depth_share
 BATCH, CONTEXT, HELD_OUT_ROWS = 2, 128, 8
 EVALUATE_EVERY = 20
 PULL_HELP = "added to every depth bias in each step; a head that depth hurts can push back"
-
-
-def decode(data: bytes, path: Path | None) -> str:
-    encoding = chardet.detect(data, max_bytes=len(data))["encoding"] or "utf-8"
-    print(f"reading the text as {encoding}")  # For a legacy encoding it is a guess.
-    try:
-        return data.decode(encoding)
-    except UnicodeError:
-        raise SystemExit(f"{path} is not text in any known encoding") from None
 
 
 def load(name: str) -> tuple[Any, Any]:
@@ -127,7 +117,7 @@ def arguments() -> Namespace:
 def main() -> None:
     args = arguments()
     torch.set_flush_denormal(True)  # Tiny shares of attention are otherwise slow on a CPU.
-    words = decode(text.read_bytes(args.text), args.text)
+    words = text.decode(text.read_bytes(args.text), args.text)
     report.prepare(args.out / "llama")
     folder = args.out / "llama-checkpoints"
     start = {"model": args.model, "seed": args.seed, "pull": args.pull}

@@ -19,6 +19,17 @@ def read_bytes(path: Path | None) -> bytes:
     return data
 
 
+def decode(data: bytes, path: Path | None) -> str:
+    import chardet
+
+    encoding = chardet.detect(data, max_bytes=len(data))["encoding"] or "utf-8"
+    print(f"reading the text as {encoding}")  # For a legacy encoding it is a guess.
+    try:
+        return data.decode(encoding)
+    except UnicodeError:
+        raise SystemExit(f"{path} is not text in any known encoding") from None
+
+
 def require_length(path: Path | None, length: int, least: int, unit: str) -> None:
     if length < least:
         name = path or "the default text"

@@ -18,6 +18,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 from benchmarks import __main__ as benchmarks
 from examples import checkpoints, language_model, llama, training, vit
+from examples.text import decode
 
 TEXT = "Ein größerer Bär läuft über die Straße, und niemand wundert sich darüber. " * 60
 
@@ -90,12 +91,12 @@ FRENCH = (
     "words", [TEXT, FRENCH, "Plain words.\n" * 20_000 + FRENCH], ids=["German", "French", "late"]
 )
 def test_the_llama_example_decodes_its_text(words, encoding):
-    assert llama.decode(words.encode(encoding), None) == words
+    assert decode(words.encode(encoding), None) == words
 
 
 def test_the_llama_example_refuses_a_binary_file():
     with pytest.raises(SystemExit, match=r"words\.gz is not text"):
-        llama.decode(gzip.compress(TEXT.encode(), mtime=0), "words.gz")
+        decode(gzip.compress(TEXT.encode(), mtime=0), "words.gz")
 
 
 @pytest.mark.parametrize(
