@@ -107,6 +107,8 @@ def test_an_interrupted_step_is_not_repeated(name, kind, where, cached):
         with pytest.raises(ValueError, match="caches' lengths differ"):
             model(IDS[:, cached:], past_key_values=cache)
     cache.reset()
+    if cache.get_seq_length():  # Some versions only fill a growing cache with zeros.
+        cache = CACHES[kind](model.config)
     assert_same(model(IDS, past_key_values=cache).logits, model(IDS).logits)
 
 

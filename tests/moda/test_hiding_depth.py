@@ -211,7 +211,8 @@ def test_overlapping_keeps_the_order_of_its_stream(backend, graphed, overlapping
     expected.check(dict(zip(expected.exact, results, strict=True)))
 
 
-def test_blocks_add_the_two_parts_of_dq(overlapping):
+def test_blocks_add_the_two_parts_of_dq(overlapping, monkeypatch):
+    monkeypatch.setattr("moda_backends.stream.attention.FEW_SLOTS", 0)  # They never overlap.
     stack = models.blocks(3, torch.float32, DEVICE, qk_norm=True, backend="triton")
     x = models.tokens(2, 3, like=stack)
     got, expected = (
@@ -233,7 +234,10 @@ def test_an_overlap_that_runs_out_of_memory_keeps_none(backend, overlapping, mon
         torch.autograd.grad(moda_attention(**args, backend=backend).sum(), args["depth_k"])
 
     def allocated():
-        time.sleep(0.2)  # Autograd's thread holds its last results until it gets Python's lock.
+        # Autograd's thread holds its last graph and results until it gets Python's lock. Once it
+        # has run another, it has let go of them.
+        torch.ones((), device=DEVICE, requires_grad=True).sin().backward()
+        time.sleep(0.2)
         gc.collect()
         return torch.cuda.memory_allocated()
 
@@ -252,4 +256,5 @@ def test_an_overlap_that_runs_out_of_memory_keeps_none(backend, overlapping, mon
         parts = []
         with pytest.raises(torch.OutOfMemoryError):
             step()
+        step()
         assert allocated() == before

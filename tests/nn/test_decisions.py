@@ -1,5 +1,7 @@
 """Each layer's call is judged by itself, whatever the layers before it did."""
 
+from unittest import mock
+
 import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -72,7 +74,6 @@ def test_objections_know_of_every_gradient(trained, backend, private_registry):
     elif trained is not None:
         layer.get_submodule(trained).requires_grad_()
     select = moda.REGISTRY.select
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(moda.REGISTRY, "select", lambda call, asked: select(call, f"mine,{asked}"))
+    with mock.patch.object(moda.REGISTRY, "select", lambda x, y, _: select(x, f"mine,{y}")):
         out, _ = layer(torch.ones(1, 3, 32, device=DEVICE), stream)
     assert seen == [out.requires_grad] == [trained is not None]

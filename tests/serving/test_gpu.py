@@ -38,14 +38,13 @@ def test_half_precision_matches_transformers(name, tmp_path, monkeypatch):
 def test_hundreds_of_requests_in_padded_batches(version, tmp_path, monkeypatch):
     """They end at different steps, so each graph replays with many numbers of empty rows.
 
-    An empty row can spoil only a row that has already finished, so there must be enough heads for
-    several waves of blocks.
+    FlashAttention-2 spoils real rows with them only in layers with grouped heads and no window.
     """
     if version == 3 and not ON_HOPPER:
         pytest.skip("needs an H100 or H200")
     monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path / "cache"))
     heads = {"num_attention_heads": 32, "num_key_value_heads": 16}
-    model, draw = saved(tmp_path, **MODELS["qwen3"], **heads), random.Random(0)
+    model, draw = saved(tmp_path, **MODELS["plain"], **heads), random.Random(0)
     prompts = [draw.choices(range(2, 50), k=draw.randint(1, 60)) for _ in range(300)]
     graphs = {"cudagraph_mode": "FULL_DECODE_ONLY", "mode": 0}
     settings = {"enforce_eager": False, "attention_config": {"flash_attn_version": version}}

@@ -75,7 +75,8 @@ def test_what_is_offloaded_and_when_the_slots_are_freed(backend, bits):
         loss, buffer = run()
     # No handle goes through the hook. Only beside 8-bit slots are the exact keys a copy.
     assert (5, 2, 8) not in [shape[:3] for shape in seen] and max(map(len, seen)) < 5
-    before_norms = 5 if backend == "triton" else 15  # PyTorch's norm saves three for each slot.
+    # On the CPU, PyTorch's norm saves three for each slot.
+    before_norms = 5 if backend == "triton" or x.is_cuda else 15
     assert seen.count((1, 5, 2, 8)) == before_norms + (2 * 3 if bits else 0)
     assert_same(torch.autograd.grad(loss, x, retain_graph=True)[0], expected)
     assert buffer() is not None

@@ -57,7 +57,7 @@ def _forward(
 
 def _has_few_plain_slots(call: MoDACall) -> bool:
     is_plain = call.depth_bias is None and call.softcap is None and not eight_bit.holds(call)
-    return is_plain and call.current_depth <= FEW_SLOTS
+    return is_plain and call.current_depth * (call.q.shape[2] // call.v.shape[2]) <= FEW_SLOTS
 
 
 def _backward(

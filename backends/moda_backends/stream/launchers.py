@@ -114,6 +114,7 @@ def settle(total: Tensor, base: Tensor | None, ledger: Ledger, slots: int) -> No
             *(slot_view(ledger.vectors), slot_view(ledger.coefficients), first_row),
             *(ledger.entries, ledger.width, group, ledger.scale, slots, tokens, heads, dim),
             *(precision(total.dtype, dim), together, ledger_rows(group), MIN_TILE, SETTLE_COLUMNS),
+            slots <= MIN_TILE,
             num_warps=together,
             num_stages=1,
         )

@@ -5,7 +5,9 @@ import math
 from moda_backends.triton_common.tiles import MIN_TILE, width
 
 SETTLE_HEADS, SETTLE_COLUMNS = 2, 64
-FEW_SLOTS = 16  # Up to here, a layer's passes over q, out and dq outweigh its slots' arithmetic.
+# Up to here, a layer's passes over q, out and dq outweigh its slots' arithmetic. Without tensor
+# cores, a slot counts once for each query head of a group.
+FEW_SLOTS = 16
 
 
 def slot_rows(head_size: int) -> tuple[int, int]:
@@ -15,7 +17,7 @@ def slot_rows(head_size: int) -> tuple[int, int]:
 
 def few_slots_rows(head_size: int) -> tuple[int, int, int]:
     """Heads, warps and stages for one program of the backward over a few slots."""
-    return 2048 // width(head_size), 4, 1
+    return 2048 // width(head_size), 4, 3
 
 
 def ledger_rows(group: int) -> int:

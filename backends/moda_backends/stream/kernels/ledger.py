@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from moda_backends.triton_common.views import SlotView, offset, row_pointers
+from moda_backends.triton_common.views import SlotView, row_pointers
 
 
 @triton.jit
@@ -15,20 +15,20 @@ def _cells(
     slot: tl.tensor,
     dim: tl.tensor,
 ) -> tl.tensor:
-    """The keys of a view whose slots are keys and values in turn."""
-    rows = row_pointers(view, batch, token, head) + offset(2 * slot, view.slot)
-    return rows + offset(dim, view.dim)
+    """The keys of a view whose slots are keys and values in turn.
+
+    A token's cells lie together, so 32 bits place them. In 64, that was most of the kernel's work.
+    """
+    return row_pointers(view, batch, token, 0) + (2 * slot * view.slot + head * view.head + dim)
 
 
-@triton.jit(
-    do_not_specialize=["first_row", "entries", "width", "group", "slots", "tokens", "heads"]
-)
+@triton.jit(do_not_specialize=["first_row", "entries", "width", "slots", "tokens", "heads"])
 def settle(
     total: SlotView, base: SlotView, vectors: SlotView, coefficients: SlotView,
-    first_row: tl.tensor, entries: tl.tensor, width: tl.tensor, group: tl.tensor, scale: tl.tensor,
-    slots: tl.tensor, tokens: tl.tensor, heads: tl.tensor, DIM: tl.constexpr,
+    first_row: tl.tensor, entries: tl.tensor, width: tl.tensor, GROUP: tl.constexpr,
+    scale: tl.tensor, slots: tl.tensor, tokens: tl.tensor, heads: tl.tensor, DIM: tl.constexpr,
     PRECISION: tl.constexpr, HEADS: tl.constexpr, ROWS: tl.constexpr, SLOTS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    COLUMNS: tl.constexpr, ONE_TILE: tl.constexpr,
 ) -> None:  # fmt: skip
     """Writes `base`, which may be None or `total`, plus the share of ROWS of the ledger's rows.
 
@@ -42,18 +42,18 @@ def settle(
     in_head = dim < DIM if DIM % COLUMNS else tl.full([1, 1, COLUMNS], True, tl.int1)
 
     row = first_row + tl.arange(0, ROWS)[None, :, None]
-    cells = _cells(vectors, batch, token, head * group + row % group, row // group, dim)
-    queries = tl.load(cells, mask=(row < entries * group) & in_head, other=0.0)
-    douts = tl.load(cells + vectors.slot, mask=(row < entries * group) & in_head, other=0.0)
+    cells = _cells(vectors, batch, token, head * GROUP + row % GROUP, row // GROUP, dim)
+    queries = tl.load(cells, mask=(row < entries * GROUP) & in_head, other=0.0)
+    douts = tl.load(cells + vectors.slot, mask=(row < entries * GROUP) & in_head, other=0.0)
 
     across = first_row + tl.arange(0, ROWS)[None, None, :]
-    pairs = row_pointers(coefficients, batch, token, 0) + 2 * (head * group + across % group)
-    pairs += offset(across // group * width, coefficients.slot)
-    for start in range(0, slots, SLOTS):
+    corner = tl.multiple_of(row_pointers(coefficients, batch, token, 0), 4)
+    # Without a loop, every load can be under way at once.
+    for start in range(0, SLOTS if ONE_TILE else slots, SLOTS):
         slot = start + tl.arange(0, SLOTS)[None, :, None]
-        both = (pairs + offset(slot, coefficients.slot))[:, :, :, None]
-        both += tl.arange(0, 2)[None, None, None, :]
-        written = (slot < slots) & (across < entries * group)
+        pair = ((across // GROUP * width + slot) * heads + head) * GROUP + across % GROUP
+        both = corner + (2 * pair[:, :, :, None] + tl.arange(0, 2)[None, None, None, :])
+        written = (slot < slots) & (across < entries * GROUP)
         dlogits, weights = tl.split(tl.load(both, mask=written[:, :, :, None], other=0.0))
         live = (slot < slots) & in_head
         if base is not None:
