@@ -107,7 +107,7 @@ def test_an_interrupted_step_is_not_repeated(name, kind, where, cached):
         with pytest.raises(ValueError, match="caches' lengths differ"):
             model(IDS[:, cached:], past_key_values=cache)
     cache.reset()
-    if cache.get_seq_length():  # Some versions only fill a growing cache with zeros.
+    if any(layer.get_seq_length() for layer in cache.layers):  # Some versions only zero them.
         cache = CACHES[kind](model.config)
     assert_same(model(IDS, past_key_values=cache).logits, model(IDS).logits)
 
