@@ -35,6 +35,12 @@ def _estimates(call: MoDACall) -> dict[str, float]:
 REGISTRY = Registry({x.name: x for x in (FLASH, CUDNN, TORCH_FLASH, TRITON, TORCH)}, _estimates)
 
 
+def settings(request: str) -> tuple[object, ...]:
+    """What the choice among our backends depends on besides the call, and programs switch."""
+    sdpa = torch.backends.cuda.flash_sdp_enabled(), torch.backends.cuda.cudnn_sdp_enabled()
+    return *REGISTRY.requested(request), *sdpa, torch.are_deterministic_algorithms_enabled()
+
+
 def _run(call: MoDACall, backend: str) -> Any:
     out, lse = REGISTRY.select(call, backend).run(call)
     return (out, lse) if call.return_lse else out

@@ -10,7 +10,7 @@ from moda_dispatch import arguments
 from moda_dispatch.nn import sharding
 from moda_dispatch.nn.cache import KVCache
 from moda_dispatch.nn.context_parallel import ContextParallel
-from moda_dispatch.nn.heads import HeadNorm, norm_and_rotate, on_own_heads
+from moda_dispatch.nn.heads import HeadNorm, norm_and_rotate, norm_and_rotate_each, on_own_heads
 from moda_dispatch.nn.rotary import Rotation, checked_theta, packed_positions
 from moda_dispatch.nn.stream import DepthStream
 
@@ -243,11 +243,12 @@ class MoDAttention(KeepsStream):
         writes, slot = self.slot and stream is not None, None
         if cache is None and (self.rotate_depth or not writes):
             options.update(q_norm=q_norm, k_norm=k_norm, rotation=rotation)
-        else:  # The sequence has more keys than the slot, or rotates them differently.
-            q = norm_and_rotate(q, q_norm, rotation, self.backend)
-            k = norm_and_rotate(k, k_norm, rotation if self.rotate_depth else None, self.backend)
+        elif self.rotate_depth:  # A cache takes the keys as attention will see them.
+            q, k = norm_and_rotate_each((q, k), (q_norm, k_norm), rotation, self.backend)
             slot = k, v
-            k = k if self.rotate_depth else norm_and_rotate(k, None, rotation, self.backend)
+        else:  # Only the sequence's keys are rotated.
+            slot = norm_and_rotate(k, k_norm, None, self.backend), v
+            q, k = norm_and_rotate_each((q, slot[0]), (q_norm, None), rotation, self.backend)
         if cache is not None:
             cache._claim(self, stream, padded=kv_start is not None)
             k, v, bounds = cache._step(k, v)

@@ -106,3 +106,14 @@ def norm_and_rotate(x: Tensor, norm: Any, rotation: Rotation | None, backend: st
     if norm is not None:
         return norm_and_rotate(norm(x), None, rotation, backend)
     return x if rotation is None else rotate(x, rotation)
+
+
+def norm_and_rotate_each(
+    tensors: Sequence[Tensor], norms: Sequence[Any], rotation: Rotation | None, backend: str
+) -> list[Tensor]:
+    """`norm_and_rotate` for the same tokens' queries and keys, which share its checks."""
+    if not torch.compiler.is_compiling() and (
+        by := fused_transforms(tensors, norms, rotation, backend)
+    ):
+        return [*map(transformed, tensors, by)]
+    return [norm_and_rotate(*each, rotation, backend) for each in zip(tensors, norms, strict=True)]

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from moda_backends.moda.call import MoDACall
+from moda_backends.moda.call import MoDABackend, MoDACall
 from moda_backends.stream import handles, operators
 from moda_backends.stream.call import UNCHANGED, Choice, Slot, SlotShape, Transform
 from moda_backends.stream.tiles import FEW_SLOTS
@@ -290,31 +290,50 @@ def _spelt_out(
     return call._replace(depth_k=keys, depth_v=values, current_depth=keys.shape[2]), stream
 
 
+def _backend(stream: Tensor, call: MoDACall, request: str) -> MoDABackend:
+    """Backends choose by metadata alone, so they are shown a stand-in for a full stream."""
+    (batch, tokens, _, dim), (_, _, heads, v_dim) = call.q.shape, call.v.shape
+    size = (batch, tokens, capacity := stream.shape[0], heads)
+    depth_k = stream.as_strided((*size, dim), (0,) * 5)
+    depth_v = depth_k if dim == v_dim else stream.as_strided((*size, v_dim), (0,) * 5)
+    shown = call._replace(depth_k=depth_k, depth_v=depth_v, current_depth=capacity)
+    # A few slots cost about the same on every backend, so the sequence part alone decides.
+    return moda.REGISTRY.select(shown, request, call if capacity <= FEW_SLOTS else shown)
+
+
+def _remembered_backend(stream: Tensor, call: MoDACall, request: str) -> MoDABackend:
+    """A stream's layers mostly make the same call, and choosing is a large part of their time."""
+    is_real = not torch.compiler.is_compiling() and type(stream) is Tensor and not stream.is_meta
+    if not is_real or moda.REGISTRY.added:  # A user's backend may depend on anything.
+        return _backend(stream, call, request)
+    chosen = handles.slots_of(stream).buffer.backends
+    fields = [(x.shape, x.dtype) if isinstance(x, Tensor) else x for x in call]
+    facts = *moda.settings(request), call.cu_seqlens_k is call.cu_seqlens_q, *fields
+    if (backend := chosen.get(facts)) is None:
+        backend = chosen[facts] = _backend(stream, call, request)
+    return backend
+
+
 def _attend(
     stream: Any, call: MoDACall, request: str, is_packed: bool, first_token: int | None = None,
     append: bool = False, q_by: Transform = UNCHANGED, k_by: Transform = UNCHANGED,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     (batch, tokens, _, dim), (_, keys, heads, v_dim) = call.q.shape, call.v.shape
-    is_handle, shown, at_once = isinstance(stream, Tensor), call, append
-    if not is_handle:
-        shown, _ = _spelt_out(stream, call, first_token, q_by, k_by)
-    elif not handles.is_empty(stream):
+    is_handle, at_once = isinstance(stream, Tensor), append
+    has_slots = is_handle and not handles.is_empty(stream)
+    if has_slots:
         _check_dtype(stream, call.q)
-        # Backends choose by metadata alone, so they are shown a stand-in for a full stream.
-        size, strides = (batch, tokens, stream.shape[0], heads), (0,) * 5
-        depth_k = stream.as_strided((*size, dim), strides)
-        depth_v = depth_k if dim == v_dim else stream.as_strided((*size, v_dim), strides)
-        shown = call._replace(depth_k=depth_k, depth_v=depth_v, current_depth=size[2])
-    # A few slots cost about the same on every backend, so the sequence part alone decides.
-    timed = call if is_handle and stream.shape[0] <= FEW_SLOTS else shown
-    backend = moda.REGISTRY.select(shown, request, timed)
+        backend = _remembered_backend(stream, call, request)
+    else:
+        shown = call if is_handle else _spelt_out(stream, call, first_token, q_by, k_by)[0]
+        backend = moda.REGISTRY.select(shown, request)
     if depth_share.is_recording():
         if first_token is not None:
             raise ValueError("attention cannot be observed under context parallelism")
         with torch.no_grad():
             depth_share.observe(_spelt_out(stream, call, None, q_by, k_by)[0], is_packed)
 
-    if is_handle and (append or shown is not call) and backend._passes is not None:
+    if is_handle and (append or has_slots) and backend._passes is not None:
         # The attention's backward can add a slot's gradient to dk and dv only if they match.
         if call.needs_grad and keys != tokens:
             at_once = False

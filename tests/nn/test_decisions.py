@@ -1,5 +1,6 @@
 """Each layer's call is judged by itself, whatever the layers before it did."""
 
+import functools
 from unittest import mock
 
 import pytest
@@ -74,6 +75,24 @@ def test_objections_know_of_every_gradient(trained, backend, private_registry):
     elif trained is not None:
         layer.get_submodule(trained).requires_grad_()
     select = moda.REGISTRY.select
-    with mock.patch.object(moda.REGISTRY, "select", lambda x, y, _: select(x, f"mine,{y}")):
+    with mock.patch.object(moda.REGISTRY, "select", lambda x, y, *_: select(x, f"mine,{y}")):
         out, _ = layer(torch.ones(1, 3, 32, device=DEVICE), stream)
     assert seen == [out.requires_grad] == [trained is not None]
+
+
+def test_a_streams_layers_choose_a_backend_once_for_each_kind_of_call(request):
+    x, offsets = torch.randn(4, 2, 16, device=DEVICE), torch.tensor([0, 1, 4], device=DEVICE)
+    stream = DepthStream.append(DepthStream.empty(1), x, x)
+    attend = functools.partial(DepthStream.attend, stream, x, x, x, cu_seqlens=offsets)
+    kinds = [{}, {"window": 2}, {"backend": "torch"}, {"cu_seqlens_k": offsets.clone()}]
+    kinds += [{"depth_bias": x[0, :, 0]}, {"depth_bias": x[0, :, 0].clone().requires_grad_()}]
+    with mock.patch.object(moda.REGISTRY, "select", wraps=moda.REGISTRY.select) as select:
+        for options in kinds * 2:
+            attend(**options)
+        assert select.call_count == len(kinds)
+        for switch in (SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION):
+            with sdpa_kernel([switch, SDPBackend.MATH]):
+                attend()
+        request.getfixturevalue("deterministic")
+        attend()
+        assert select.call_count == len(kinds) + 3

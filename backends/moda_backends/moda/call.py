@@ -1,5 +1,6 @@
 """What a backend of MoDA is given, and what it returns."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -49,6 +50,7 @@ class MoDACall(NamedTuple):
     partial_lse: Differentiable | None = None  # shaped and typed as lse; infinite if empty
 
     @classmethod
+    @functools.cache
     def newer_options(cls) -> tuple[str, ...]:
         """The names for `Backend.supports`. Each is None in a call that does not use it."""
         names = ("partial" if x.startswith("partial_") else x for x in cls._field_defaults)

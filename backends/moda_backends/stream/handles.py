@@ -9,6 +9,7 @@ A stream with no slots has no shape yet. Its handle is [capacity] integers, of 8
 """
 
 import threading
+from collections.abc import Hashable
 from typing import NamedTuple
 
 import torch
@@ -17,6 +18,7 @@ from torch import Tensor
 from moda_backends.core import private
 from moda_backends.core.callers import first_arguments
 from moda_backends.core.tensors import hang, hung_on
+from moda_backends.moda.call import MoDABackend
 from moda_backends.stream import offloading
 from moda_backends.stream.buffer import Memory, write
 from moda_backends.stream.call import UNCHANGED, Pair, SlotShape, Stream, Transform
@@ -53,6 +55,7 @@ class Buffer:
         self.handle_shape, self.dtype = shape_after(handle, shape), like.dtype
         self.recomputed, self.cuda_stream = private.in_backward(), _cuda_stream(like)
         self.cached: int | None = None  # the tokens in the `KVCache` of each layer that shares it
+        self.backends: dict[Hashable, MoDABackend] = {}  # those chosen for its readers' calls
 
 
 class Slots(NamedTuple):
