@@ -233,7 +233,7 @@ def test_long_sequences(dim, dtype):
 @pytest.mark.parametrize("dim", [16, *[64] * ON_GPU])
 def test_malformed_bounds_on_the_gpu_are_forced_into_shape(backend, dim, monkeypatch):
     if not ON_GPU:
-        monkeypatch.setattr("moda_dispatch.arguments._checked_offsets", lambda x, *_: x)
+        monkeypatch.setattr("moda_dispatch.arguments.unread_offsets", lambda name, x, *_: x)
         monkeypatch.setattr("moda_dispatch.hstu._fitting", lambda x, *_: x)
     args = Case((30, 0, 10), (0, 0, 10), dim=dim).arguments()
     bad = {"seq_offsets": (7, 30, -5, 2**40), "num_targets": (-3, 2, 2**35)}
