@@ -1,6 +1,6 @@
 """A stack of MoDA blocks: the part that every model shares."""
 
-from collections.abc import Container
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -15,9 +15,11 @@ class Trunk(nn.Module):
 
     def __init__(
         self, layers: int, dim: int, depth: bool = True, slot_bits: int | None = None,
-        slot_layers: Container[int] | None = None, **block: Any,
+        slot_layers: Sequence[int] | None = None, **block: Any,
     ) -> None:  # fmt: skip
         super().__init__()
+        if not set(slot_layers or ()) <= set(range(layers)):
+            raise ValueError(f"slot_layers must be from 0 to {layers - 1}, got {slot_layers}")
         # Nothing would read the last block's slots.
         writers = [i for i in range(layers - 1) if slot_layers is None or i in slot_layers]
         self.depth, self.slot_bits, self.capacity = depth, slot_bits, 2 * len(writers)

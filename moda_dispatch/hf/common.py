@@ -1,16 +1,19 @@
 """What our own transformers model and those from `add_depth` both add to transformers' classes."""
 
 import functools
+import sys
 from pathlib import Path
 from typing import Any, ClassVar
 
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
+from moda_dispatch import arguments
 from moda_dispatch.hf import adapters, attention, batching, inputs, masks
 
 _SOURCE = '''"""Opens this model with the moda_dispatch package, which must be installed."""
 
+from moda_dispatch import arguments
 from moda_dispatch.hf import ConvertedConfig, MoDAConfig  # noqa: F401
 '''
 
@@ -30,6 +33,8 @@ class RemoteCode:
 
     def to_dict(self) -> dict[str, Any]:
         settings: dict[str, Any] = super().to_dict()  # type: ignore[misc]
+        if (listed := getattr(self, "slot_layers", None)) is not None:  # such as a range
+            settings["slot_layers"] = arguments.slot_layers(listed, sys.maxsize)
         return settings | {"auto_map": dict(type(self).auto_map)}
 
     def save_pretrained(self, save_directory: Any, *args: Any, **kwargs: Any) -> None:
@@ -64,6 +69,12 @@ def _keeping_the_stream(offloading: Any, layer: Any, *args: Any) -> Any:
 
 
 class CommonToModels:
+    def save_pretrained(self: Any, *args: Any, **kwargs: Any) -> Any:
+        for module in self.modules():
+            if hasattr(type(module), "_moda_slot_layers"):
+                inputs.require_slot_layers_as_built(module)
+        return super().save_pretrained(*args, **kwargs)  # type: ignore[misc]
+
     def _set_gradient_checkpointing(
         self, enable: bool = True, gradient_checkpointing_func: Any = checkpoint, **kwargs: Any
     ) -> None:

@@ -57,8 +57,8 @@ class _Config(OurAttention, RemoteCode, Added):
         return super().from_dict(_in_memory(config_dict), **kwargs)  # type: ignore[misc]
 
     def to_dict(self) -> dict[str, Any]:
-        slots = {"slot_bits": self.slot_bits, "slot_layers": self.slot_layers}
-        return super().to_dict() | {"attn_implementation": _WARNING} | slots
+        added = {"attn_implementation": _WARNING, "slot_bits": self.slot_bits}
+        return {"slot_layers": None} | super().to_dict() | added
 
     def to_json_string(self, use_diff: bool = True) -> str:
         settings = json.loads(super().to_json_string(use_diff))  # type: ignore[misc]

@@ -51,6 +51,15 @@ def new_stream(capacity: int, slot_bits: int | None, cache: Any) -> Any:
     return DepthStream.empty(capacity, slot_bits=slot_bits)
 
 
+def require_slot_layers_as_built(model: Any) -> None:
+    """The layers took the list when they were made, so another would save a different model."""
+    if (now := model.config.slot_layers) != (built := model._moda_slot_layers):
+        raise ValueError(
+            f"this model was built with slot_layers={built}, but its config now has {now}. "
+            "Set it back, and give from_pretrained the new list."
+        )
+
+
 def require_stream(layer: Any, stream: Any) -> None:
     if not isinstance(stream, (Tensor, PlainStream)):
         raise TypeError(

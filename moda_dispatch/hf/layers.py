@@ -5,6 +5,7 @@ keyword arguments. A layer's `__call__` takes the stream from it. So hooks, FSDP
 checkpoints, which all run inside that, see the stream as a tensor going in and coming out.
 """
 
+import copy
 import functools
 import inspect
 from typing import Any, NamedTuple
@@ -162,6 +163,7 @@ def _packing(plan: _Plan, model: Any, given: dict[str, Any], x: Tensor, cached: 
 def _begin(plan: _Plan, model: Any, given: dict[str, Any]) -> _Pass:
     """May change the forward's arguments."""
     refuse_attention_weights(model.config, given.get("output_attentions"))
+    inputs.require_slot_layers_as_built(model)
     cache = cache_among(given)
     masks.refuse_packed(cache)
     steps.begin(cache, getattr(model.config, "num_hidden_layers", None))
@@ -191,6 +193,7 @@ class _RunsLayers(Added):
     """A subclass and not a hook, since some libraries call `forward` themselves."""
 
     _moda_plan: _Plan
+    _moda_slot_layers: list[int] | None = None
 
     @staticmethod
     def _members(base: Any) -> dict[str, Any]:
@@ -221,7 +224,8 @@ def has_depth(model: nn.Module) -> bool:
 def install(stack: Stack) -> None:
     """Gives each attention a `depth_bias` of zeros, and the layers a stream."""
     owner, attentions = stack.owner, stack.attentions
-    writers = stack.checked(owner.config.slot_layers)
+    writers = owner.config.slot_layers = stack.checked(owner.config.slot_layers)
+    owner._moda_slot_layers = copy.copy(writers)
     for index, (layer, attention) in enumerate(stack.layers):
         stock: Any = type(layer)
         layer.__class__ = subclass(_WithoutAttention if attention is None else _WithDepth, stock)

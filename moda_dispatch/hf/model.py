@@ -1,5 +1,6 @@
 """Llama's architecture and configuration, with `MoDABlock`s for layers."""
 
+import copy
 import json
 import numbers
 import threading
@@ -120,6 +121,8 @@ class MoDAPreTrainedModel(CommonToModels, PreTrainedModel):
 
 
 class MoDAModel(MoDAPreTrainedModel):
+    _moda_slot_layers: list[int] | None = None
+
     def __init__(self, config: MoDAConfig) -> None:
         super().__init__(config)
         if not isinstance(config, MoDAConfig):
@@ -134,6 +137,7 @@ class MoDAModel(MoDAPreTrainedModel):
             config.depth_bias = arguments.bias("depth_bias", config.depth_bias)
         config.slot_bits = checked_slot_bits(config.slot_bits)
         config.slot_layers = arguments.slot_layers(config.slot_layers, config.num_hidden_layers)
+        self._moda_slot_layers = copy.copy(config.slot_layers)
         if config.attention_dropout:
             raise ValueError(f"attention_dropout must be 0, got {config.attention_dropout}")
         self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size, config.pad_token_id)
@@ -193,6 +197,7 @@ class MoDAModel(MoDAPreTrainedModel):
         checkpointed = training and self.gradient_checkpointing
         if checkpointed and cache is not None:
             raise ValueError("a cache cannot be used with gradient checkpointing")
+        inputs.require_slot_layers_as_built(self)
         steps.begin(cache, len(layers))
         past, end = inputs.cached_tokens(cache), None
         inputs.refuse_overflow(cache, past + tokens)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from moda_backends.core import private
 from moda_backends.moda.call import MoDABackend, MoDACall
 from moda_backends.stream import handles, operators
 from moda_backends.stream.call import UNCHANGED, Choice, Slot, SlotShape, Transform
@@ -314,6 +315,15 @@ def _remembered_backend(stream: Tensor, call: MoDACall, request: str) -> MoDABac
     return backend
 
 
+def _under_no_grad() -> bool:
+    """A layer that only reads must not detach the slots there. A checkpoint's forward differs: it
+    turns forward-mode differentiation off too, and its backward needs the new stream.
+    """
+    if torch.is_grad_enabled() or torch.compiler.is_compiling():
+        return False
+    return bool(private.forward_ad_enabled()) or torch.is_inference_mode_enabled()
+
+
 def _attend(
     stream: Any, call: MoDACall, request: str, is_packed: bool, first_token: int | None = None,
     append: bool = False, q_by: Transform = UNCHANGED, k_by: Transform = UNCHANGED,
@@ -341,7 +351,7 @@ def _attend(
         shape = SlotShape(batch, tokens, heads, dim, v_dim)
         by = k_by if append else q_by._replace(weight=None)
         out, _, renewed, *_ = _ATTEND(operators.stream_of(stream), shape, choice, by, call)
-        stream = renewed if at_once or stream.requires_grad else stream
+        stream = renewed if at_once or (stream.requires_grad and not _under_no_grad()) else stream
     else:  # With no slots, a plain stream, or a user's own backend.
         (call, stream), at_once = _spelt_out(stream, call, first_token, q_by, k_by), False
         out, _ = backend.run(call)

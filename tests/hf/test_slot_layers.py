@@ -148,3 +148,26 @@ def test_indices_count_the_layers_without_attention_too():
     with record_depth_share(add_depth(model, input_ids=IDS, slot_layers=[0, 2])) as shares:
         model(IDS)
     assert [bool(x.any()) for x in shares] == [False, True]
+
+
+@every_kind
+@pytest.mark.parametrize("changed", [[0, 2], None])
+def test_a_list_that_changes_later_is_refused(make, changed, tmp_path):
+    model = make([1, 3])
+    model.config.slot_layers = changed
+    for use in (lambda: model(IDS), lambda: model.save_pretrained(tmp_path)):
+        with pytest.raises(ValueError, match=r"built with slot_layers=\[1, 3\]"):
+            use()
+    assert not any(tmp_path.iterdir())
+
+
+@every_kind
+def test_loading_with_a_range(make, tmp_path):
+    make([0, 1]).save_pretrained(tmp_path)
+    model = AutoModelForCausalLM.from_pretrained(tmp_path, slot_layers=range(2))
+    model.save_pretrained(tmp_path / "again")
+    for text in (
+        repr(MoDAConfig(slot_layers=np.arange(2))),
+        (tmp_path / "again/config.json").read_text(),
+    ):
+        assert json.loads(text[text.index("{") :])["slot_layers"] == [0, 1]

@@ -131,3 +131,16 @@ def test_layers_that_only_read_share_large_ledgers():
         got = counted(stack, x)[0]
     assert [call.args[2].entries for call in settle.call_args_list] == [8]
     assert_same(got, counted(stack, x, concatenated)[0], 1e-4)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_probe_that_only_reads_leaves_the_slots_their_gradient(mode):
+    q, k = torch.randn(2, 1, 3, 2, 16, device=DEVICE)
+    stream = DepthStream.append(DepthStream.empty(1), k.requires_grad_(), k)
+    with mode():
+        _, probed = DepthStream.attend(stream, q, q, q)
+    got, expected = (
+        torch.autograd.grad(DepthStream.attend(x, q, q, q)[0].sum(), k, retain_graph=True)[0]
+        for x in (probed, stream)
+    )
+    assert_same(got, expected)
