@@ -13,7 +13,6 @@ from moda_dispatch.hf import adapters, attention, batching, inputs, masks
 
 _SOURCE = '''"""Opens this model with the moda_dispatch package, which must be installed."""
 
-from moda_dispatch import arguments
 from moda_dispatch.hf import ConvertedConfig, MoDAConfig  # noqa: F401
 '''
 

@@ -158,3 +158,10 @@ def test_a_class_that_no_auto_class_gives(tmp_path):
     assert_same(with_depth(kind).from_pretrained(tmp_path).to(DEVICE)(IDS)[0], model(IDS)[0])
     with pytest.raises(TypeError, match="must be a subclass of PreTrainedModel"):
         with_depth(model)
+
+
+def test_the_code_in_a_saved_folder_stays_as_it_was_released(tmp_path):
+    """Every later release must run it, so it may import only public names."""
+    MoDAConfig(**SIZES).save_pretrained(tmp_path)
+    name = "configuration_moda.py"
+    assert (tmp_path / name).read_text() == (SAVED / "0.2.0" / name).read_text()
