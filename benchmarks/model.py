@@ -166,12 +166,15 @@ class Trainer:
 def check(run: Run) -> None:
     """Against eager mode, with the slots concatenated."""
     capacity, run = 2 * run.layers - 2, run._replace(layers=CHECKED_LAYERS)
+
+    @functools.cache
+    def expected(depth: bool, few: bool) -> Tensor:
+        plain = Variant(depth, replaced=_concatenating(moda_attention) if depth else {})
+        return Trainer(run._replace(compiled=False), few=few).gradient(plain)
+
     for name, variant in variants(run).items():
         progress(f"  checking {name}")
-        plain = Variant(
-            variant.depth, None, _concatenating(moda_attention) if variant.depth else {}
-        )
-        exact = Trainer(run._replace(compiled=False), few=variant.few).gradient(plain)
+        exact = expected(variant.depth, variant.few)
         trainer = Trainer(run, few=variant.few)
         if not variant.few:  # so that these are the compiled graphs that get timed
             trainer.trunk.capacity = capacity

@@ -98,7 +98,7 @@ def _orthogonal(x: Tensor) -> Tensor:
 class Trainer:
     """Muon for the blocks' matrices, and AdamW for the rest.
 
-    `torch.optim.Muon` takes one matrix at a time, which for these small ones is most of a step.
+    `torch.optim.Muon` takes one matrix at a time, which is thousands of small launches here.
     """
 
     def __init__(self, variant: Variant, post_norm: bool, seed: int, device: str) -> None:

@@ -90,9 +90,10 @@ class SelfAttention(nn.Module):
         self.q_norm = _qk_norm(config, design, heads)
         self.k_norm = _qk_norm(config, design, kv_heads)
         self.size, self.heads = size, [heads, kv_heads, kv_heads]
-        self.slot = sum(layer < index for layer in writers(config)) * (1 + design.ffn_slot)
+        listed = writers(config)
+        self.slot = sum(layer < index for layer in listed) * (1 + design.ffn_slot)
         self.rotate_depth = design.rotate_depth
-        self.write = SlotWriter(self.slot, config) if index in writers(config) else None
+        self.write = SlotWriter(self.slot, config) if index in listed else None
         self.attn = DepthAttention(
             heads, kv_heads, size, window_of(config, index), self.slot, design.has_depth_bias,
             f"{prefix}.attn",

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from moda_backends.core import private
+from moda_backends.core.tensors import is_capturing
 from moda_dispatch import arguments, dispatch, moda
 
 CACHE_CANNOT_PACK = "position_ids pack several sequences, which a cache cannot hold"
@@ -26,9 +27,7 @@ class Visible(NamedTuple):
 
 
 def can_read(x: Tensor) -> bool:
-    if torch.compiler.is_compiling() or x.is_meta:
-        return False
-    return not (x.is_cuda and torch.cuda.is_current_stream_capturing())
+    return not (torch.compiler.is_compiling() or x.is_meta or is_capturing(x))
 
 
 def require(holds: Tensor, message: str) -> None:

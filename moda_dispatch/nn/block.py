@@ -81,7 +81,7 @@ class MoDABlock(KeepsStream):
         attention: the rest of `MoDAttention`'s options.
     """
 
-    last, _guards_padding, _shards_ffn = False, True, False
+    _guards_padding, _shards_ffn = True, False
 
     def __init__(
         self,
@@ -99,8 +99,7 @@ class MoDABlock(KeepsStream):
     ) -> None:
         super().__init__()
         ffn_slot = arguments.flag("ffn_slot", ffn_slot)
-        self.last = arguments.flag("last", last)
-        if self.last:
+        if arguments.flag("last", last):
             if ffn_slot:
                 raise ValueError("nothing would read the last block's ffn_slot: leave it off")
             attention["slot"] = False

@@ -46,19 +46,24 @@ def forward(call: NormRopeCall) -> tuple[Tensor]:
     return (out,)
 
 
-def weight_gradient(parts: Tensor, weight: Tensor) -> Tensor:
+def weight_parts(weight: Tensor | None, programs: int) -> Tensor | None:
+    """Room for each program's share of a norm's weight's gradient."""
+    if weight is None:
+        return None
+    return weight.new_empty((weight.shape[0], programs), dtype=torch.float32)
+
+
+def weight_grads(parts: Tensor | None, weight: Tensor | None) -> dict[str, Tensor]:
     """Adds up the programs' shares. As a kernel of ours, it can be in a cached launcher."""
+    if parts is None or weight is None:
+        return {}
     total = weight.new_empty(weight.shape)
     start(kernels.sum_parts, len(parts), total, parts, parts.shape[1], _SUM_WIDTH, num_warps=8)
-    return total
+    return {"weight": total}
 
 
 @cached
 def backward(call: NormRopeCall, dout: Tensor, more: Tensor | None = None) -> dict[str, Tensor]:
-    dx, parts = dout.new_empty(dout.shape), None
-    if call.weight is not None:
-        parts = dout.new_empty((dx.shape[-1], _programs(dx)), dtype=torch.float32)
+    dx, parts = dout.new_empty(dout.shape), weight_parts(call.weight, _programs(dout))
     _launch(kernels.backward, dx, call, parts, view(dout), None if more is None else view(more))
-    if call.weight is None or parts is None:
-        return {"x": dx}
-    return {"x": dx, "weight": weight_gradient(parts, call.weight)}
+    return {"x": dx} | weight_grads(parts, call.weight)

@@ -5,7 +5,6 @@ formed when the layer that wrote it asks. When a ledger is full, one pass settle
 dense part. A `Gradient` never changes, so branches and further backwards can share one.
 """
 
-import functools
 import threading
 from typing import NamedTuple
 
@@ -115,11 +114,7 @@ class Gradient(NamedTuple):
         """
         source = self if self.ahead is None else self._of(self.ahead, 1)
         both = self.empty(1).squeeze(2) if stacked else None
-        if both is None:
-            new = functools.partial(torch.empty, dtype=self.dtype, device=self.device)
-            to = Pair(new(self.shape[:4]), new((*self.shape[:3], self.shape.v_dim)))
-        else:
-            to = Pair(*both.unbind(2))
+        to = self.shape.empty(self.empty(0)) if both is None else Pair(*both.unbind(2))
         grads = to._asdict() if both is None else {"k": both}
         if not by.does_nothing or (source.ledger is not None and takes(to.k) and takes(to.v)):
             from moda_backends.stream import launchers

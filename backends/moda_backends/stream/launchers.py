@@ -1,13 +1,12 @@
 """Launches the stream's kernels. Slots and their gradients come as [B, T, L, 2, Hkv, D]."""
 
-import torch
 from torch import Tensor
 
 from moda_backends.core.tensors import ceil_div
 from moda_backends.core.wiring import Grads
 from moda_backends.moda.call import Entry, MoDACall, Upstream
 from moda_backends.moda.eight_bit import shared_width
-from moda_backends.norm_rope.launchers import transform, weight_gradient
+from moda_backends.norm_rope.launchers import transform, weight_grads, weight_parts
 from moda_backends.norm_rope.operator import NormRopeCall
 from moda_backends.stream.call import Ledger, Pair, Transform
 from moda_backends.stream.kernels import few_slots
@@ -53,12 +52,12 @@ def backward(
     x: Tensor | None, by: Transform,
 ) -> Grads:  # fmt: skip
     """Writes a slot's gradient. Returns any norm's weight's and, if `ahead`, that "below"."""
-    dk, grads = to.k, {}
+    dk = to.k
     batch, tokens, heads, dim = dk.shape
     width = shared_width(dim, v_dim := to.v.shape[3])
     count, (rows, warps) = batch * tokens * heads, slot_rows(width)
     programs = ceil_div(count, rows)
-    parts = None if by.weight is None else dk.new_empty((dim, programs), dtype=torch.float32)
+    parts = weight_parts(by.weight, programs)
     below = dk.new_empty((batch, tokens, 1, 2, heads, width)) if ahead else None
     factors: tuple[object, ...] = (kernels.Factors(None, None), None, None, None, None)
     if ledger is not None:
@@ -73,8 +72,7 @@ def backward(
         *(dim // 2, v_dim // 2, rows),
         num_warps=warps,
     )
-    if parts is not None and by.weight is not None:
-        grads["weight"] = weight_gradient(parts, by.weight)
+    grads = weight_grads(parts, by.weight)
     return grads if below is None else grads | {"below": below}
 
 
@@ -86,7 +84,7 @@ def few_slots_backward(
     batch, tokens, heads, dim = dq.shape
     count, (rows, warps, stages) = batch * tokens * heads, few_slots_rows(dim)
     programs, dx, weight = ceil_div(count, rows), dq.new_empty(dq.shape), of_q.weight
-    parts = None if weight is None else dq.new_empty((dim, programs), dtype=torch.float32)
+    parts = weight_parts(weight, programs)
     start(
         *(few_slots.backward, programs, view(dx), parts),
         few_slots.Upstream(view(upstream.out), upstream.lse, view(upstream.dout), view(dq)),
@@ -96,9 +94,7 @@ def few_slots_backward(
         *(count, tokens, heads, dim // 2, rows, stages),
         num_warps=warps,
     )
-    if parts is None or weight is None:
-        return {"x": dx}
-    return {"x": dx, "weight": weight_gradient(parts, weight)}
+    return {"x": dx} | weight_grads(parts, weight)
 
 
 @cached

@@ -2,7 +2,7 @@
 
 import math
 
-from moda_backends.triton_common.tiles import MIN_TILE, width
+from moda_backends.triton_common.tiles import MIN_TILE, head_rows, width
 
 SETTLE_HEADS, SETTLE_COLUMNS = 2, 64
 # Up to here, a layer's passes over q, out and dq outweigh its slots' arithmetic. Without tensor
@@ -17,7 +17,7 @@ def slot_rows(head_size: int) -> tuple[int, int]:
 
 def few_slots_rows(head_size: int) -> tuple[int, int, int]:
     """Heads, warps and stages for one program of the backward over a few slots."""
-    return 2048 // width(head_size), 4, 3
+    return head_rows(head_size), 4, 3
 
 
 def ledger_rows(group: int) -> int:
