@@ -33,6 +33,7 @@ from examples import outputs
 
 NO_GPU_NEEDED = ("cpu", "host")
 PLOTS = {"training": plot.speed_ups, "worth": plot.loss_against_cost}
+PLOTS["worth-post-norm"] = plot.loss_against_cost
 
 
 def _suites(
@@ -47,7 +48,8 @@ def _suites(
         "window": training.window,
         "model": model.run,
         "fsdp": model.under_fsdp,
-        "worth": lambda: worth.run(text),
+        "worth": lambda: worth.run(text, "pre-norm"),
+        "worth-post-norm": lambda: worth.run(text, "post-norm"),
         "converted": converted.run,
         "slot-bits": slot_bits.run,
         "packed": serving.packed,
@@ -97,7 +99,7 @@ def main() -> None:
     parser.add_argument("suites", nargs="*", help=f"{', '.join(names)}; all that can run if none")
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
     parser.add_argument("--seed", type=int, default=0, help="of the random suite's shapes")
-    parser.add_argument("--text", type=Path, help="for the worth suite; installed code by default")
+    parser.add_argument("--text", type=Path, help="for the worth suites; installed code by default")
     parser.add_argument("--out", type=Path, default=Path("results"), help="folder for the files")
     args = parser.parse_args()
     runnable = names if torch.cuda.is_available() else NO_GPU_NEEDED

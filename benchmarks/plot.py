@@ -35,7 +35,8 @@ def loss_against_cost(worth: dict[str, Any], device: str, path: Path) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(9, 3.8), layout="constrained")
-    for axes, (norm, report) in zip(figure.subplots(1, len(worth)), worth.items(), strict=True):
+    (panels,) = figure.subplots(1, len(worth), squeeze=False)
+    for axes, (norm, report) in zip(panels, worth.items(), strict=True):
         seeds = [losses for name, losses in report.items() if name.startswith("seed")]
         plain = [name for name in report["cost"] if name.startswith("no depth")]
         line = ([report[axis][name] for name in plain] for axis in ("cost", "loss"))

@@ -187,8 +187,7 @@ def rows_of(path: Path | None) -> Tensor:
     return corpus.tokens(path, rows_needed() * (TOKENS + 1), VOCABULARY).view(-1, TOKENS + 1)
 
 
-def run(path: Path | None) -> dict[str, Any]:
+def run(path: Path | None, norm: str) -> dict[str, Any]:
     if not contenders.peer("tokenizers"):
         return {"skipped": "it needs tokenizers"}
-    rows = rows_of(path).cuda()
-    return {norm: losses(rows, norm) | {"cost": costs(norm)} for norm in SEEDS}
+    return {norm: losses(rows_of(path).cuda(), norm) | {"cost": costs(norm)}}

@@ -40,7 +40,7 @@ def test_the_worth_suite_trains_every_variant_and_repeats_no_row(monkeypatch, tm
     assert max(report["loss"].values()) < math.log(300)
     pytest.importorskip("matplotlib")
     report["cost"] = dict.fromkeys(worth.VARIANTS, 1.0)
-    plot.loss_against_cost({"a": report, "b": report}, "a GPU", tmp_path / "worth.png")
+    plot.loss_against_cost({"a": report}, "a GPU", tmp_path / "worth.png")
     assert (tmp_path / "worth.png").read_bytes().startswith(b"\x89PNG")
 
 
