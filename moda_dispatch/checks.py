@@ -89,7 +89,7 @@ def _with_masks(call: MoDACall, key_mask: Tensor | None, first_key: Tensor | Non
     return call._replace(key_mask=key_mask, first_key=first_key)
 
 
-def _needs_grad(inputs: Sequence[Any]) -> bool:
+def needs_grad(inputs: Sequence[Any]) -> bool:
     return torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in inputs)
 
 
@@ -109,11 +109,11 @@ def _call(
     return_lse: bool = False,
     softcap: float | None = None,
     sinks: Tensor | None = None,
-    also_reads: Sequence[Any] = (),
+    is_differentiated: bool = False,
 ) -> MoDACall:
     """Checks the options that every layout takes.
 
-    `also_reads` has whatever else the result depends on, such as a stream or a norm's weight.
+    `is_differentiated` says that something else needs a gradient, such as a stream.
     """
     slots = _check_shapes(q, k, v, depth_k, depth_v, layouts)
     live = slots if current_depth is None else arguments.integer("current_depth", current_depth, 0)
@@ -143,12 +143,12 @@ def _call(
                 depth_k, depth_v = (x.narrow(-3, 0, live).to(dtype) for x in (depth_k, depth_v))
     if scale < _SMALLEST_SCALE:
         q, scale = _with_positive_scale(q, scale)
-    inputs = (q, k, v, depth_k, depth_v, depth_bias, sinks, *also_reads)
+    inputs = (q, k, v, depth_k, depth_v, depth_bias, sinks)
     return MoDACall(
         q, k, v, depth_k, depth_v, depth_bias,
         cu_seqlens_q=None, cu_seqlens_k=None, kv_start=None, kv_end=None, depth_chunk=1,
         current_depth=live, scale=scale, causal=causal, window=window, return_lse=return_lse,
-        needs_grad=_needs_grad(inputs), softcap=softcap, sinks=sinks,
+        needs_grad=is_differentiated or needs_grad(inputs), softcap=softcap, sinks=sinks,
     )  # fmt: skip
 
 
@@ -273,7 +273,8 @@ def call_without_keys(
     like = before[0] if before and isinstance(before[0], Tensor) else q
     heads, v_dim = sizes or (q.shape[-2], like.shape[-1])
     k, v = (q.new_empty(*q.shape[:-3], 0, heads, size) for size in (q.shape[-1], v_dim))
-    call = _call(layouts, q, k, v, *slots, causal=False, also_reads=(stream, *before), **options)
+    options["is_differentiated"] = needs_grad((stream, *before))
+    call = _call(layouts, q, k, v, *slots, causal=False, **options)
     if partial is not None:
         call = _with_partial(call, partial, layouts)
     names = (*_Layouts._fields, "partial_out", "partial_lse")

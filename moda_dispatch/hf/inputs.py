@@ -11,8 +11,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from moda_dispatch import arguments
 from moda_dispatch.hf import batching, masks
-from moda_dispatch.nn import DepthStream, KVCache
-from moda_dispatch.nn.plain_stream import PlainStream
+from moda_dispatch.nn import DepthStream, KVCache, plain_stream
 
 # transformers is renaming this field. Our arguments take either name.
 CACHE = "cache" if "cache" in BaseModelOutputWithPast.__dataclass_fields__ else "past_key_values"
@@ -44,11 +43,13 @@ def cached_tokens(cache: Any) -> Any:
     return past.clone() if isinstance(past, Tensor) and not masks.can_read(past) else int(past)
 
 
-def new_stream(capacity: int, slot_bits: int | None, cache: Any) -> Any:
+def new_stream(capacity: int, slot_bits: int | None, cache: Any) -> Tensor:
+    """A compiled step of generation has so few tokens that any number of slots can be copied."""
+    stream = DepthStream.empty(capacity, slot_bits=slot_bits)
     is_step = torch.compiler.is_compiling() and not torch.is_grad_enabled()
-    if is_step and getattr(cache, "is_compileable", False):
-        return PlainStream(slot_bits is not None)
-    return DepthStream.empty(capacity, slot_bits=slot_bits)
+    if is_step and getattr(cache, "is_compileable", False) and not plain_stream.is_one(stream):
+        return plain_stream.instead_of(stream)
+    return stream
 
 
 def require_slot_layers_as_built(model: Any) -> None:
@@ -61,7 +62,7 @@ def require_slot_layers_as_built(model: Any) -> None:
 
 
 def require_stream(layer: Any, stream: Any) -> None:
-    if not isinstance(stream, (Tensor, PlainStream)):
+    if not isinstance(stream, Tensor):
         raise TypeError(
             f"{type(layer).__name__} lost its depth stream. A hook on a layer must keep it: a "
             "pre-hook returns (hidden_states, *args[1:]), and a hook (hidden_states, *output[1:])."

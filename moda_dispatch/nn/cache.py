@@ -27,6 +27,10 @@ def _check_step(k: Tensor, v: Tensor) -> None:
         raise RuntimeError("a KVCache keeps no gradients: use it under torch.no_grad()")
 
 
+def _has_handle(stream: Any) -> bool:
+    return isinstance(stream, Tensor) and handles.has_slots(stream)
+
+
 def _check_in_step(_: Tensor, stream: Tensor, length: int) -> None:
     buffer = handles.slots_of(stream).buffer
     if buffer.cached is None:
@@ -110,7 +114,7 @@ class KVCache:
         """Two caches cannot share the room that both would write to next."""
         return copy.deepcopy(self)
 
-    def _claim(self, layer: object, stream: Tensor | None, padded: bool) -> None:
+    def _claim(self, layer: object, stream: Any, padded: bool) -> None:
         """Refuses a second user, a second write of the same tokens, and forgotten padding."""
         depth = self._depth
         if not torch.compiler.is_compiling():
@@ -119,7 +123,7 @@ class KVCache:
                     "a cache cannot be used with checkpointing: it would fill twice. "
                     "Give a transformers model use_cache=False."
                 )
-            depth = handles.count(stream) if isinstance(stream, Tensor) else 0
+            depth = handles.count(stream) if _has_handle(stream) else 0
         if self._length:
             self._check_same_use(layer, depth, padded)
         self._owner, self._depth, self._padded = layer, depth, padded
@@ -143,8 +147,7 @@ class KVCache:
         if self._in_graph and is_capturing(out):
             return out
         is_traceable = not (torch.compiler.is_compiling() and out.requires_grad)
-        has_slots = isinstance(stream, Tensor) and not handles.is_empty(stream)
-        return _in_step(out, stream, self.length) if has_slots and is_traceable else out
+        return _in_step(out, stream, self.length) if _has_handle(stream) and is_traceable else out
 
     def _joins_graph(self, x: Tensor) -> bool:
         has_own_memory = type(self).extend is KVCache.extend

@@ -1,6 +1,6 @@
 """Carries each token's keys and values from layer to layer."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,9 +12,8 @@ from moda_backends.stream import handles, operators
 from moda_backends.stream.call import UNCHANGED, Choice, Slot, SlotShape, Transform
 from moda_backends.stream.tiles import FEW_SLOTS
 from moda_dispatch import arguments, checks, moda
-from moda_dispatch.nn import depth_share
+from moda_dispatch.nn import depth_share, plain_stream, plans
 from moda_dispatch.nn.heads import fused_transforms, norm_and_rotate, transformed
-from moda_dispatch.nn.plain_stream import PlainStream
 from moda_dispatch.nn.rotary import Rotation
 
 _ATTEND = operators.Attend(moda.REGISTRY.backends)
@@ -44,7 +43,8 @@ class DepthStream:
         """
         dtype = torch.int16 if checked_slot_bits(slot_bits) is None else torch.int8
         # On the CPU whatever the default device, so that k alone decides where the slots go.
-        return torch.empty(arguments.integer("capacity", capacity, 0), dtype=dtype, device="cpu")
+        stream = torch.empty(arguments.integer("capacity", capacity, 0), dtype=dtype, device="cpu")
+        return plain_stream.instead_of(stream) if plain_stream.suits(capacity) else stream
 
     @staticmethod
     def from_slots(
@@ -82,8 +82,10 @@ class DepthStream:
         if (by := _fused(stream, [k], v, [k_norm], rotation, backend)) is None:
             k, by, both = norm_and_rotate(k, k_norm, rotation, backend), [UNCHANGED], None
         k, v = _checked_pair("k", k, "v", v, "Hkv")
-        if isinstance(stream, PlainStream):
-            return stream.with_slot(k, v)
+        if plain_stream.is_one(stream):
+            if k.shape == v.shape or stream.ndim > 2:
+                return plain_stream.with_slot(stream, k, v)
+            stream = stream[:, 0]  # Only a handle can hold two head sizes.
         _check_dtype(stream, k)
         slot = Slot(k, v, False) if both is None else Slot(both.to(k.dtype), None, True)
         shape = SlotShape._make((*k.shape, v.shape[3]))
@@ -132,34 +134,42 @@ class DepthStream:
             first_token: where q starts among the stream's tokens, if it is only a run of them.
         """
         _check_stream(stream)
+        append, by = arguments.flag("append", append), None
         # Validation multiplies q by a scale that is not positive, which must follow its norm.
-        append, by = arguments.flag("append", append), []
-        if scale is None and (append or head_sizes(stream) is not None):
-            tensors, norms = ((q, k), (q_norm, k_norm)) if append else ((q,), (q_norm,))
-            by = _fused(stream, tensors, v, norms, rotation, backend) or []
-        q = q if by else norm_and_rotate(q, q_norm, rotation, backend)
-        k = k if by and append else norm_and_rotate(k, k_norm, rotation, backend)
-        q_by, k_by, *_ = *by, UNCHANGED, UNCHANGED
-        options: dict[str, Any] = dict(  # noqa: C408
-            causal=causal, scale=scale, window=window, kv_end=kv_end, depth_bias=depth_bias,
-            softcap=softcap, sinks=sinks, block_table=block_table,
-            also_reads=(stream, q_by.weight, k_by.weight),
-        )  # fmt: skip
-        masks: dict[str, Any] = {"kv_start": kv_start, "key_mask": key_mask, "first_key": first_key}
+        # With no slots to read or write, a compiler fuses the norms by itself.
+        if scale is None and (append or stream.ndim > 2 or not torch.compiler.is_compiling()):
+            by = _fused(stream, (q, k), v, (q_norm, k_norm), rotation, backend)
+        if by is None:
+            q = norm_and_rotate(q, q_norm, rotation, backend)
+            k = norm_and_rotate(k, k_norm, rotation, backend)
+        q_by, k_by = by or (UNCHANGED, UNCHANGED)
+        given: dict[str, Any] = {
+            "q": q, "k": k, "v": v, "causal": causal, "scale": scale, "window": window,
+            "kv_end": kv_end, "depth_bias": depth_bias, "softcap": softcap, "sinks": sinks,
+            "block_table": block_table,
+            "is_differentiated": checks.needs_grad((stream, q_by.weight, k_by.weight)),
+        }  # fmt: skip
+        masks = {"kv_start": kv_start, "key_mask": key_mask, "first_key": first_key}
+        check: Callable[..., MoDACall] = checks.dense_call
         if cu_seqlens is None and cu_seqlens_k is None:
-            call = checks.dense_call(q, k, v, depth_chunk=depth_chunk, **masks, **options)
+            given.update(masks, depth_chunk=depth_chunk)
         elif cu_seqlens is None:
             raise ValueError("cu_seqlens_k needs cu_seqlens")
         elif depth_chunk != 1 or any(x is not None for x in masks.values()):
             raise ValueError(f"cu_seqlens cannot be combined with depth_chunk, {', '.join(masks)}")
         else:
-            options.update(cu_seqlens_q=cu_seqlens, cu_seqlens_k=cu_seqlens_k)
-            call = checks.packed_call(q, k, v, **options)
+            given.update(cu_seqlens_q=cu_seqlens, cu_seqlens_k=cu_seqlens_k)
+            check = checks.packed_call
         if first_token is not None:
             first_token = arguments.integer("first_token", first_token, 0)
+        if handles.has_slots(stream):
+            call, chosen = plans.planned(stream, backend, given, check, _backend)
+        else:
+            call = check(**given)
+            chosen = _backend(stream, call, backend, first_token)
         if append:
             _check_appendable(call, first_token)
-        return _attend(stream, call, backend, q.ndim == 3, first_token, append, q_by, k_by)
+        return _attend(stream, call, chosen, q.ndim == 3, first_token, append, q_by, k_by)
 
     @staticmethod
     def attend_depth(
@@ -183,7 +193,7 @@ class DepthStream:
         options = {"scale": scale, "depth_bias": depth_bias, "softcap": softcap}
         call = checks.call_without_keys(q, sizes, (None, None), partial, stream, **options)
         if sizes is not None or partial is None:
-            return _attend(stream, call, backend, q.ndim == 3)
+            return _attend(stream, call, _backend(stream, call, backend), q.ndim == 3)
         if depth_share.is_recording():
             depth_share.observe(call, q.ndim == 3)
         return partial[0], stream
@@ -208,7 +218,7 @@ def checked_slot_bits(slot_bits: Any) -> int | None:
 
 
 def _check_stream(stream: object) -> None:
-    if isinstance(stream, PlainStream) or (isinstance(stream, Tensor) and handles.may_be(stream)):
+    if isinstance(stream, Tensor) and (handles.may_be(stream) or plain_stream.is_one(stream)):
         return
     got = f"shape {list(stream.shape)}" if isinstance(stream, Tensor) else type(stream).__name__
     raise TypeError(f"stream must come from DepthStream.empty(capacity) or a layer, got {got}")
@@ -253,23 +263,24 @@ def _fused(
     """How the stream's own kernels would apply the norms and the rotation, if they can."""
     if rotation is None and all(norm is None for norm in norms):
         return [UNCHANGED] * len(norms)
-    if not all(isinstance(x, Tensor) for x in (stream, *tensors, v)) or v.ndim < 3:
+    if not all(isinstance(x, Tensor) for x in (*tensors, v)) or v.ndim < 3:
         return None
     fits = all(x.shape[:-2] == v.shape[:-2] and x.shape[-1] == v.shape[-1] for x in tensors)
+    fits = fits and not plain_stream.is_one(stream)
     return fused_transforms(tensors, norms, rotation, backend) if fits else None
 
 
 def head_sizes(stream: Any) -> Any:
     """Hkv and Dv, or None if there are no slots."""
-    if isinstance(stream, PlainStream):
-        return None if stream.values is None else tuple(stream.values.shape[3:])
-    return None if handles.is_empty(stream) else tuple(stream.shape[1:3])
+    if stream.ndim <= 2:
+        return None
+    return tuple(stream.shape[1:3] if handles.has_slots(stream) else stream.shape[4:6])
 
 
 def _read(stream: Any) -> Any:
     """Returns depth_k, depth_v and the stream to go on with."""
-    if isinstance(stream, PlainStream):
-        return stream.keys, stream.values, stream
+    if plain_stream.is_one(stream):
+        return *plain_stream.slots(stream), stream
     if torch.compiler.is_compiling():  # which cannot know their shapes
         return torch.compiler.disable(operators.read)(stream)
     return operators.read(stream)
@@ -279,7 +290,8 @@ def _spelt_out(
     stream: Any, call: MoDACall, first_token: int | None, q_by: Transform, k_by: Transform
 ) -> tuple[MoDACall, Any]:
     """The call with its slots as ordinary tensors, and the stream to go on with."""
-    call = call._replace(q=transformed(call.q, q_by), k=transformed(call.k, k_by))
+    if q_by is not UNCHANGED:
+        call = call._replace(q=transformed(call.q, q_by), k=transformed(call.k, k_by))
     if head_sizes(stream) is None:
         return call, stream
     (keys, values, stream), (batch, tokens, _, dim) = _read(stream), call.q.shape
@@ -291,8 +303,14 @@ def _spelt_out(
     return call._replace(depth_k=keys, depth_v=values, current_depth=keys.shape[2]), stream
 
 
-def _backend(stream: Tensor, call: MoDACall, request: str) -> MoDABackend:
-    """Backends choose by metadata alone, so they are shown a stand-in for a full stream."""
+def _backend(
+    stream: Tensor, call: MoDACall, request: str, first_token: int | None = None
+) -> MoDABackend:
+    if not handles.has_slots(stream):
+        shown, _ = _spelt_out(stream, call, first_token, UNCHANGED, UNCHANGED)
+        return moda.REGISTRY.select(shown, request)
+    _check_dtype(stream, call.q)
+    # Backends choose by metadata alone, so they are shown a stand-in for a full stream.
     (batch, tokens, _, dim), (_, _, heads, v_dim) = call.q.shape, call.v.shape
     size = (batch, tokens, capacity := stream.shape[0], heads)
     depth_k = stream.as_strided((*size, dim), (0,) * 5)
@@ -300,19 +318,6 @@ def _backend(stream: Tensor, call: MoDACall, request: str) -> MoDABackend:
     shown = call._replace(depth_k=depth_k, depth_v=depth_v, current_depth=capacity)
     # A few slots cost about the same on every backend, so the sequence part alone decides.
     return moda.REGISTRY.select(shown, request, call if capacity <= FEW_SLOTS else shown)
-
-
-def _remembered_backend(stream: Tensor, call: MoDACall, request: str) -> MoDABackend:
-    """A stream's layers mostly make the same call, and choosing is a large part of their time."""
-    is_real = not torch.compiler.is_compiling() and type(stream) is Tensor and not stream.is_meta
-    if not is_real or moda.REGISTRY.added:  # A user's backend may depend on anything.
-        return _backend(stream, call, request)
-    chosen = handles.slots_of(stream).buffer.backends
-    fields = [(x.shape, x.dtype) if isinstance(x, Tensor) else x for x in call]
-    facts = *moda.settings(request), call.cu_seqlens_k is call.cu_seqlens_q, *fields
-    if (backend := chosen.get(facts)) is None:
-        backend = chosen[facts] = _backend(stream, call, request)
-    return backend
 
 
 def _under_no_grad() -> bool:
@@ -325,32 +330,24 @@ def _under_no_grad() -> bool:
 
 
 def _attend(
-    stream: Any, call: MoDACall, request: str, is_packed: bool, first_token: int | None = None,
-    append: bool = False, q_by: Transform = UNCHANGED, k_by: Transform = UNCHANGED,
+    stream: Tensor, call: MoDACall, backend: MoDABackend, is_packed: bool,
+    first_token: int | None = None, append: bool = False, q_by: Transform = UNCHANGED,
+    k_by: Transform = UNCHANGED,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     (batch, tokens, _, dim), (_, keys, heads, v_dim) = call.q.shape, call.v.shape
-    is_handle, at_once = isinstance(stream, Tensor), append
-    has_slots = is_handle and not handles.is_empty(stream)
-    if has_slots:
-        _check_dtype(stream, call.q)
-        backend = _remembered_backend(stream, call, request)
-    else:
-        shown = call if is_handle else _spelt_out(stream, call, first_token, q_by, k_by)[0]
-        backend = moda.REGISTRY.select(shown, request)
     if depth_share.is_recording():
         if first_token is not None:
             raise ValueError("attention cannot be observed under context parallelism")
         with torch.no_grad():
             depth_share.observe(_spelt_out(stream, call, None, q_by, k_by)[0], is_packed)
 
-    if is_handle and (append or has_slots) and backend._passes is not None:
-        # The attention's backward can add a slot's gradient to dk and dv only if they match.
-        if call.needs_grad and keys != tokens:
-            at_once = False
+    # The attention's backward can add a slot's gradient to dk and dv only if they match.
+    at_once = append and (keys == tokens or not call.needs_grad)
+    is_stream_work = handles.has_slots(stream) or (at_once and handles.is_empty(stream))
+    if is_stream_work and backend._passes is not None:
         choice = Choice(backend.name, first_token, at_once, q_by.weight, q_by.eps)
         shape = SlotShape(batch, tokens, heads, dim, v_dim)
-        by = k_by if append else q_by._replace(weight=None)
-        out, _, renewed, *_ = _ATTEND(operators.stream_of(stream), shape, choice, by, call)
+        out, _, renewed, *_ = _ATTEND(operators.stream_of(stream), shape, choice, k_by, call)
         stream = renewed if at_once or (stream.requires_grad and not _under_no_grad()) else stream
     else:  # With no slots, a plain stream, or a user's own backend.
         (call, stream), at_once = _spelt_out(stream, call, first_token, q_by, k_by), False

@@ -96,3 +96,21 @@ def test_a_streams_layers_choose_a_backend_once_for_each_kind_of_call(request):
         request.getfixturevalue("deterministic")
         attend()
         assert select.call_count == len(kinds) + 3
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"window": True}, "window must be an int"),
+        ({"causal": 1}, "causal must be True or False"),
+        ({"depth_bias": torch.zeros(3, device=DEVICE)}, "depth_bias must be"),
+        ({"v": torch.zeros(1, 4, 2, 16, device=DEVICE).double()}, "v must have q's dtype"),
+    ],
+)
+def test_a_call_that_only_resembles_an_earlier_one_is_validated(change, message):
+    x = torch.randn(1, 4, 2, 16, device=DEVICE)
+    stream = DepthStream.append(DepthStream.empty(1), x, x)
+    given = {"q": x, "k": x, "v": x, "window": 1, "causal": True, "depth_bias": x[0, 0, :, 0]}
+    DepthStream.attend(stream, **given)
+    with pytest.raises((TypeError, ValueError), match=message):
+        DepthStream.attend(stream, **given | change)

@@ -44,6 +44,21 @@ def constant(function: Function) -> Function:
     return function
 
 
+@constant  # While compiling, PyTorch 2.11 would always answer yes.
+def is_exporting() -> bool:
+    return torch.compiler.is_exporting()
+
+
+@constant
+def compiles_cuda_graphs() -> bool:
+    """Whether the `torch.compile` that is tracing will put its work in CUDA graphs."""
+    from torch._dynamo.symbolic_convert import tls
+
+    output = getattr(getattr(tls, "current_tx", None), "output", None)
+    settings: Any = getattr(getattr(output, "compiler_fn", None), "get_compiler_config", dict)()
+    return bool(settings and settings.get("triton.cudagraphs"))
+
+
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`function.apply` without its slow preparations for `torch.func`."""
     apply: Callable[..., Any] = super(torch.autograd.Function, function).apply  # type: ignore[misc]

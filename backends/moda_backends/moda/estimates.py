@@ -55,14 +55,9 @@ _TILE = 128  # queries or keys
 _PRODUCTS = 7  # two in the forward and five in the backward
 
 
-@private.constant  # While compiling, PyTorch 2.11 would always answer yes.
-def _is_exporting() -> bool:
-    return torch.compiler.is_exporting()
-
-
 def _must_serve_every_size(call: MoDACall) -> bool:
     """An exported program cannot be traced again when another backend would win."""
-    if not torch.compiler.is_compiling() or not _is_exporting():
+    if not torch.compiler.is_compiling() or not private.is_exporting():
         return False
     from torch.fx.experimental.symbolic_shapes import has_static_value  # which imports SymPy
 

@@ -62,9 +62,11 @@ def _without_sinks(engine: Engine, call: MoDACall) -> tuple[Tensor, Tensor]:
 
     has_keys = call.q.numel() and call.k_total
     if call.q.numel() and (call.current_depth or call.partial_out is not None):
-        from moda_backends.moda import depth, fused, overlap
+        from moda_backends.moda import depth
 
         if has_keys and call.q.shape[1] > 1:  # One query has no arithmetic to hide depth under.
+            from moda_backends.moda import fused, overlap
+
             if engine.fuses and fused.suits_forward(call):
                 return fused.forward(call)
             if overlap.pays(call):

@@ -1,6 +1,6 @@
 """The two passes of one attention over a stream's slots, on any backend."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -20,7 +20,7 @@ class Attended(NamedTuple):
     out: Tensor
     lse: Tensor
     slots: Slots  # to go on with
-    made: list[Tensor]  # for the backward: q if it was transformed; k and v if their slot rounds
+    made: list[Tensor]  # for the backward: q and k if transformed, unless k is kept as a slot
 
 
 def _on_depth_kernel(call: MoDACall, passes: Passes) -> bool:
@@ -40,19 +40,26 @@ def _with_slots(
     return call._replace(depth_k=keys, depth_v=values, current_depth=count)
 
 
+def _transformed(x: Tensor, by: Transform) -> Tensor:
+    from moda_backends.norm_rope import launchers
+
+    return launchers.forward(NormRopeCall(x, *by))[0]
+
+
 def _forward(
     call: MoDACall, exact: Pair, rounded: Pair, by: Transform, q_by: Transform, passes: Passes
-) -> tuple[Tensor, Tensor, Tensor | None]:
-    """Given an `exact` place, k and v go there first. Returns out, lse and any transformed q."""
-    q = None
+) -> tuple[Tensor, ...]:
+    """Given an `exact` place, k and v go there first. Returns out, lse and what it transformed."""
+    made: list[Tensor] = []
+    fields: dict[str, Any] = {}
+    if not q_by.does_nothing:
+        made.append(fields.setdefault("q", _transformed(call.q, q_by)))
     if exact.k is not None:
         write(Pair(call.k, call.v), by, exact, None if rounded.k is None else rounded)
-        call = call._replace(k=exact.k, v=exact.v)
-    if not q_by.does_nothing:
-        from moda_backends.norm_rope import launchers
-
-        (q,) = launchers.forward(NormRopeCall(call.q, *q_by))
-    return *passes.forward(call if q is None else call._replace(q=q)), q
+        fields.update(k=exact.k, v=exact.v)
+    elif not by.does_nothing:
+        made.append(fields.setdefault("k", _transformed(call.k, by)))
+    return *passes.forward(call._replace(**fields) if fields else call), *made
 
 
 def _has_few_plain_slots(call: MoDACall) -> bool:
@@ -105,10 +112,11 @@ def forward(
             kept = [*exact]
     # In decoding the keys grow, so only a pass's parts ever repeat.
     run = _cached_forward if passes.all_ours and tokens > 1 else _forward
-    out, lse, q = run(call, exact or NEITHER, rounded or NEITHER, by, choice.for_q(by), passes)
+    q_by = choice.for_q(by)
+    out, lse, *made = run(call, exact or NEITHER, rounded or NEITHER, by, q_by, passes)
     # A compiled graph may reuse its results' memory, so they cannot be a loose slot too.
     kept = [x.clone() for x in kept] if slots.loose else kept
-    return Attended(out, lse, slots, kept if q is None else [q, *kept])
+    return Attended(out, lse, slots, made + kept)
 
 
 def _for_run(entry: Entry, first: int, tokens: int) -> Entry:
@@ -130,6 +138,8 @@ def backward(
     k, v = given.k, given.v
     if choice.appends:
         k, v = made[-2:] if eight_bit.holds(memory) else (slots.loose or [memory.slot(count)])[-1]
+    elif not by.does_nothing:
+        k = made[-1]
     call = given._replace(q=given.q if q_by.does_nothing else made[0], k=k, v=v)
     call = _with_slots(call, slots.buffer, count, first, passes)
 
@@ -145,4 +155,9 @@ def backward(
     gradient = gradient.settled_if_full() if total is None else gradient.plus(total)
     if choice.appends:  # A layer does not read its own slot, so `later` has all of that gradient.
         grads |= later.of_last_slot(by, given.k, Pair(grads["k"], grads["v"]), False, False)[1]
+    elif not by.does_nothing:
+        from moda_backends.norm_rope import launchers as norm_rope
+
+        grads |= norm_rope.backward(NormRopeCall(given.k, *by), grads["k"])
+        grads["k"] = grads.pop("x")
     return gradient, grads

@@ -46,7 +46,9 @@ def write(
 ) -> None:
     """Stores the transformed slot as it is, in 8 bits, or both; and its key as it came."""
     k, v = slot
-    if not by.does_nothing or (k.is_cuda and k.shape == v.shape and takes(k)):
+    # In decoding, two copies cost the host less than one launch, whose strides are new each step.
+    is_worth_it = k.is_cuda and (k.shape[1] > 1 or rounded is not None)
+    if not by.does_nothing or (is_worth_it and k.shape == v.shape and takes(k)):
         from moda_backends.stream import launchers
 
         return launchers.write(slot, by, exact or NEITHER, rounded or NEITHER, raw_k)

@@ -9,8 +9,7 @@ A stream with no slots has no shape yet. Its handle is [capacity] integers, of 8
 """
 
 import threading
-from collections.abc import Hashable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,7 +17,6 @@ from torch import Tensor
 from moda_backends.core import private
 from moda_backends.core.callers import first_arguments
 from moda_backends.core.tensors import hang, hung_on
-from moda_backends.moda.call import MoDABackend
 from moda_backends.stream import offloading
 from moda_backends.stream.buffer import Memory, write
 from moda_backends.stream.call import UNCHANGED, Pair, SlotShape, Stream, Transform
@@ -55,7 +53,7 @@ class Buffer:
         self.handle_shape, self.dtype = shape_after(handle, shape), like.dtype
         self.recomputed, self.cuda_stream = private.in_backward(), _cuda_stream(like)
         self.cached: int | None = None  # the tokens in the `KVCache` of each layer that shares it
-        self.backends: dict[Hashable, MoDABackend] = {}  # those chosen for its readers' calls
+        self.plans: list[Any] = []  # its readers' validated calls: see `nn.plans`
 
 
 class Slots(NamedTuple):
@@ -113,6 +111,10 @@ def may_be(x: Tensor) -> bool:
 
 def is_empty(handle: Tensor) -> bool:
     return handle.ndim == 1
+
+
+def has_slots(stream: Tensor) -> bool:
+    return stream.ndim in (3, 4)
 
 
 def in_eight_bits(handle: Tensor) -> bool:

@@ -145,7 +145,8 @@ class Attend(_OnHandles):
         handle = call.q.new_empty(handles.shape_after(stream.handle, shape))
         q = [] if choice.for_q(by).does_nothing else [call.q.new_empty(call.q.shape)]
         copies = choice.appends and handles.in_eight_bits(handle) and call.k.shape == shape[:4]
-        return *empty_results(call), handle, *q, *(shape.empty(call.k) if copies else ())
+        k = [] if choice.appends or by.does_nothing else [call.k.new_empty(call.k.shape)]
+        return *empty_results(call), handle, *q, *(shape.empty(call.k) if copies else k)
 
     def keep(
         self, ctx: Any, stream: Stream, shape: SlotShape, choice: Choice, by: Transform, call: Any
@@ -155,6 +156,8 @@ class Attend(_OnHandles):
             call = call._replace(q=None)
         if choice.appends:
             call = call._replace(k=None if by.weight is None else call.k, v=None)
+        elif by.weight is None and by.cos is not None:
+            call = call._replace(k=None)
         return self._without_handle(ctx, stream, choice.appends), shape, choice, by, call
 
     def flops(
@@ -165,7 +168,8 @@ class Attend(_OnHandles):
         if backprop is not None:  # `keep` may have dropped q, k and v.
             out = backprop.results[0]
             call = call._replace(q=out.new_empty((*out.shape[:3], shape.dim), device="meta"))
-            call = call._replace(k=out, v=out) if choice.appends else call
+            v = out if choice.appends else call.v
+            call = call._replace(k=v if call.k is None else call.k, v=v)
         if handle.is_meta or call.v.is_meta or type(handle) is not Tensor:
             counts = [0, max(len(handle) - 1, 0)]  # A fake handle has no slots: take the mean.
         else:
@@ -191,6 +195,7 @@ class Attend(_OnHandles):
     ) -> Grads:  # fmt: skip
         out, _lse, handle, *_more = backprop.results
         k, v = shape.empty(out) if choice.appends else (call.k, call.v)
+        k = v if k is None else k  # A rotated key has its value's shape.
         given = {name: x for name, x in call._asdict().items() if name in backprop.wanted}
         given |= {"q": out.new_empty((*out.shape[:3], shape.dim)), "k": k, "v": v}
         return _empty_like(**given, handle=handle, weight=by.weight, q_weight=choice.q_weight)
