@@ -24,7 +24,8 @@ def _on_the_whole_gpu(shape: Shape) -> dict[str, float]:
     contenders.check({"triton": contenders.ours("triton", inputs, dout)}, inputs, dout)
     call = checks.dense_call(*inputs)
     partial, dq = sequence.forward(call), torch.randn_like(dout)
-    upstream = Upstream(*depth.forward(call, sequence.forward(call)), dout, None)
+    out, lse = depth.forward(call, sequence.forward(call))
+    upstream = Upstream(out, lse, dout, None)
     grads = DepthGrads(torch.empty_like(inputs.depth_k), torch.empty_like(inputs.depth_v), None)
     times = median_ms(
         {
@@ -68,7 +69,8 @@ def _for_each_sm(shape: Shape, device: str = "cuda") -> dict[str, Any]:
 
     inputs, dout = random_inputs(shape, device=device)
     call = checks.dense_call(*inputs)
-    slots, upstream = depth.DepthCall.of(call), Upstream(*depth.forward(call, None), dout, None)
+    out, lse = depth.forward(call, None)
+    slots, upstream = depth.DepthCall.of(call), Upstream(out, lse, dout, None)
     grads = DepthGrads(torch.empty_like(inputs.depth_k), torch.empty_like(inputs.depth_v), None)
     dq = depth.backward(call, upstream, grads, None)
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moda_backends.core import autocast
+from moda_backends.core import autocast, private
 from moda_backends.core.tensors import valid_offsets
 
 _INDEX_DTYPES = (torch.int32, torch.int64)
@@ -140,6 +140,14 @@ def positive(name: str, value: Any) -> float:
     return number
 
 
+def chance(name: str, value: Any) -> float:
+    if type(value) is float and 0 <= value <= 1:
+        return value
+    if not 0 <= (number := finite(name, value)) <= 1:
+        raise ValueError(f"{name} must be from 0 to 1, got {value}")
+    return number
+
+
 def bias(name: str, value: Any) -> float:
     """For logits, so -inf is allowed: it hides them."""
     return -math.inf if value == -math.inf else finite(name, value)
@@ -173,8 +181,8 @@ def reading_values(name: str, schema: str, check: Callable[..., None]) -> Callab
     operator.register_fake(lambda x, *_: torch.empty_like(x))
 
     def checked(x: Tensor, *rest: Any) -> Any:
-        if torch.compiler.is_compiling():
-            return operator(x, *rest)
+        if torch.compiler.is_compiling():  # An exported program must run without our operators.
+            return x if private.is_exporting() else operator(x, *rest)
         check(x, *rest)
         return x
 
@@ -195,7 +203,8 @@ def offsets(
     device, so they are forced into that form instead.
     """
     checked = unread_offsets(name, value, total, device, longest)
-    return checked if value.is_cpu else valid_offsets(value, total).to(torch.int32)
+    was_read = value.is_cpu and not private.is_exporting()
+    return checked if was_read else valid_offsets(value, total).to(device, torch.int32)
 
 
 def unread_offsets(

@@ -109,6 +109,8 @@ def _call(
     return_lse: bool = False,
     softcap: float | None = None,
     sinks: Tensor | None = None,
+    depth_gate: Tensor | None = None,
+    dropout_p: float = 0.0,
     is_differentiated: bool = False,
 ) -> MoDACall:
     """Checks the options that every layout takes.
@@ -128,6 +130,11 @@ def _call(
         arguments.per_head("depth_bias", depth_bias, "Hq", q)
     if sinks is not None:
         arguments.per_head("sinks", sinks, "Hq", q)
+    if depth_gate is not None:
+        arguments.per_head("depth_gate", depth_gate, "Hq", q)
+        if return_lse:
+            raise ValueError("depth_gate mixes two softmaxes, so there is no lse to return")
+    dropout_p = arguments.chance("dropout_p", dropout_p)
     if softcap is not None:
         softcap = min(max(arguments.positive("softcap", softcap), _SOFTCAPS[0]), _SOFTCAPS[1])
 
@@ -143,13 +150,22 @@ def _call(
                 depth_k, depth_v = (x.narrow(-3, 0, live).to(dtype) for x in (depth_k, depth_v))
     if scale < _SMALLEST_SCALE:
         q, scale = _with_positive_scale(q, scale)
-    inputs = (q, k, v, depth_k, depth_v, depth_bias, sinks)
+    inputs = (q, k, v, depth_k, depth_v, depth_bias, sinks, depth_gate)
     return MoDACall(
         q, k, v, depth_k, depth_v, depth_bias,
         cu_seqlens_q=None, cu_seqlens_k=None, kv_start=None, kv_end=None, depth_chunk=1,
         current_depth=live, scale=scale, causal=causal, window=window, return_lse=return_lse,
         needs_grad=is_differentiated or needs_grad(inputs), softcap=softcap, sinks=sinks,
+        depth_gate=depth_gate, dropout_p=dropout_p or None,
     )  # fmt: skip
+
+
+def seeded(call: MoDACall) -> MoDACall:
+    """The last step before a run, so that `explain` leaves PyTorch's generator alone."""
+    if call.dropout_p is None:
+        return call
+    seed = torch.randint(2**31 - 1, (2,), dtype=torch.int32, device=call.q.device)
+    return call._replace(dropout_seed=seed)
 
 
 def dense_call(

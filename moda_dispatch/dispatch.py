@@ -119,6 +119,8 @@ class Registry:
 
     def select(self, call: Any, request: str, timed: Any = None) -> Backend[Any, Any]:
         """`timed` is a call whose estimates should rank the backends in place of this one's."""
+        if torch.jit.is_tracing():  # type: ignore[attr-defined]
+            raise NotImplementedError("torch.jit.trace cannot record attention: use torch.export")
         requested = self.requested(request)
         name, passed_over = self._choose(call, requested, call if timed is None else timed)
         if name is None:

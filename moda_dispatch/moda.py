@@ -42,7 +42,7 @@ def settings(request: str) -> tuple[object, ...]:
 
 
 def _run(call: MoDACall, backend: str) -> Any:
-    out, lse = REGISTRY.select(call, backend).run(call)
+    out, lse = REGISTRY.select(call, backend).run(checks.seeded(call))
     return (out, lse) if call.return_lse else out
 
 
@@ -70,6 +70,8 @@ def moda_attention(
     depth_bias: Tensor | None = None,
     softcap: float | None = None,
     sinks: Tensor | None = None,
+    depth_gate: Tensor | None = None,
+    dropout_p: float = 0.0,
     block_table: Tensor | None = None,
     return_lse: bool = False,
     backend: str = "auto",
@@ -94,6 +96,9 @@ def moda_attention(
         depth_bias: [Hq], added to every depth logit of a head.
         softcap: turns each scaled logit z into softcap * tanh(z / softcap), before `depth_bias`.
         sinks: [Hq], one more logit in each head's softmax, whose value is zero.
+        depth_gate: [Hq]. out is then sequence + gate * (MoDA - sequence), where `sequence` is the
+            same call with no slots. It rules out `return_lse`.
+        dropout_p: the chance of dropping each weight, of keys and of slots. The lse ignores it.
         block_table: [B, pages] integers. k and v are then [all_pages, page_size, Hkv, D], and
             key j < kv_end[b] is k[block_table[b, j // page_size], j % page_size]. No backward.
         return_lse: also return each softmax's log-sum-exp, which is differentiable.
@@ -107,7 +112,8 @@ def moda_attention(
         q, k, v, depth_k, depth_v, kv_start=kv_start, kv_end=kv_end, depth_chunk=depth_chunk,
         key_mask=key_mask, first_key=first_key, causal=causal, scale=scale,
         current_depth=current_depth, window=window, depth_bias=depth_bias, softcap=softcap,
-        sinks=sinks, block_table=block_table, return_lse=return_lse,
+        sinks=sinks, depth_gate=depth_gate, dropout_p=dropout_p, block_table=block_table,
+        return_lse=return_lse,
     )  # fmt: skip
     return _run(call, backend)
 
@@ -130,6 +136,8 @@ def moda_attention_varlen(
     depth_bias: Tensor | None = None,
     softcap: float | None = None,
     sinks: Tensor | None = None,
+    depth_gate: Tensor | None = None,
+    dropout_p: float = 0.0,
     block_table: Tensor | None = None,
     kv_end: Tensor | None = None,
     return_lse: bool = False,
@@ -153,7 +161,8 @@ def moda_attention_varlen(
         q, k, v, depth_k, depth_v, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k,
         max_seqlen_q=max_seqlen_q, max_seqlen_k=max_seqlen_k, causal=causal, scale=scale,
         current_depth=current_depth, window=window, depth_bias=depth_bias, softcap=softcap,
-        sinks=sinks, block_table=block_table, kv_end=kv_end, return_lse=return_lse,
+        sinks=sinks, depth_gate=depth_gate, dropout_p=dropout_p, block_table=block_table,
+        kv_end=kv_end, return_lse=return_lse,
     )  # fmt: skip
     return _run_packed(call, backend)
 
@@ -167,6 +176,7 @@ def depth_attention(
     current_depth: int | None = None,
     depth_bias: Tensor | None = None,
     softcap: float | None = None,
+    depth_gate: Tensor | None = None,
     partial: tuple[Tensor, Tensor] | None = None,
     return_lse: bool = False,
     backend: str = "auto",
@@ -179,6 +189,6 @@ def depth_attention(
     """
     call = checks.depth_call(
         q, depth_k, depth_v, scale=scale, current_depth=current_depth, depth_bias=depth_bias,
-        softcap=softcap, partial=partial, return_lse=return_lse,
+        softcap=softcap, depth_gate=depth_gate, partial=partial, return_lse=return_lse,
     )  # fmt: skip
     return _run_packed(call, backend) if q.ndim == 3 else _run(call, backend)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moda_backends.moda.call import MoDACall, refuse_paged_backward
+from moda_backends.moda.call import MoDACall, refuse_backward
 from moda_backends.moda.pytorch.pages import key_ranges
 from moda_dispatch import arguments
 
@@ -25,7 +25,7 @@ def with_table(
     longest = None if longest is None else arguments.integer("max_seqlen_k", longest, 0)
     call = call._replace(block_table=table, kv_end=kv_end)
     if call.needs_grad:
-        refuse_paged_backward(call)
+        refuse_backward(call)
     if not table.is_cpu:
         return call
     pages, size, _, _ = call.k.shape

@@ -67,6 +67,7 @@ class Case:
     cu_k: tuple | None = None
     softcap: float | None = None
     sinks: bool = False
+    gate: bool = False
     shown: float | None = None  # the chance that `key_mask` shows a key
     first_key: tuple | None = None  # where sequences start, or () for any integers at all
 
@@ -85,9 +86,13 @@ class Case:
             shapes["depth_v"] = (*batch, self.tq, self.slots, self.kv_heads, v_dim)
         args = {name: randn(x, self.layout, self.dtype, generator) for name, x in shapes.items()}
         self._poison_unused(args)
-        for name in ["depth_bias"] * self.bias + ["sinks"] * self.sinks:
+        for name in (
+            ["depth_bias"] * self.bias + ["sinks"] * self.sinks + ["depth_gate"] * self.gate
+        ):
             dtype = torch.promote_types(self.dtype, torch.float32)
             args[name] = randn((self.heads,), "contiguous", dtype, generator)
+        if self.gate:  # test_gate.py has those outside [0, 1], which magnify rounding errors.
+            args["depth_gate"].sigmoid_()
         for tensor in args.values():
             tensor.requires_grad_()
         args.update(causal=self.causal, scale=self.scale, window=self.window)

@@ -73,6 +73,7 @@ def concatenated(stack, x):
         q, k = _normed(q, layer.q_norm), _normed(k, layer.k_norm)
         depth = [torch.stack(each, 2) for each in zip(*slots, strict=True)]
         options = {"causal": layer.causal, "window": layer.window, "depth_bias": layer.depth_bias}
+        options["depth_gate"] = getattr(layer, "depth_gate", None)
         out, _ = reference.moda(_rotated(q, theta), _rotated(k, theta), v, *depth, **options)
         slots += [(_rotated(k, depth_theta), v)] * layer.slot
         x = x + layer.o_proj(out.flatten(2))

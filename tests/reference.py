@@ -46,8 +46,18 @@ def moda(
     sinks=None,
     key_mask=None,
     first_key=None,
+    depth_gate=None,
+    kept=(1, 1),
 ):
-    """Returns (out, lse), computed in the inputs' dtype."""
+    """Returns (out, lse), computed in the inputs' dtype.
+
+    `kept` is what dropout multiplies the keys' weights by, and the slots'.
+    """
+    if depth_gate is not None:
+        given = locals() | {"depth_gate": None}
+        both, lse = moda(**given)
+        sequence, _ = moda(**given | {"depth_k": None})
+        return sequence + depth_gate.to(q.dtype)[:, None] * (both - sequence), lse
     batch, tq, heads, dim = q.shape
     tk, group = k.shape[1], heads // k.shape[2]
     scale = 1 / math.sqrt(dim) if scale is None else scale
@@ -83,9 +93,13 @@ def moda(
     logits = logits.masked_fill(empty, 0)
     weights = logits.softmax(3).masked_fill(empty, 0)
     lse = logits.logsumexp(3).masked_fill(empty[..., 0], -math.inf)
-    out = torch.einsum("bhij,bjhd->bihd", weights[..., :tk], v)
+    out = torch.einsum("bhij,bjhd->bihd", (weights[..., :tk] * kept[0]).to(v.dtype), v)
     if depth_k is not None:
-        depth_weights = weights[..., tk:columns].reshape(batch, heads, *depth_v.shape[1:4])
+        depth_weights = (
+            (weights[..., tk:columns] * kept[1])
+            .to(v.dtype)
+            .reshape(batch, heads, *depth_v.shape[1:4])
+        )
         out = out + torch.einsum("bhiul,biulhd->bihd", depth_weights, depth_v)
     return out, lse
 

@@ -11,7 +11,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from moda_dispatch.hf import batching, masks
 from moda_dispatch.nn import DepthStream
-from moda_dispatch.nn.attention import depth_bias_of
+from moda_dispatch.nn.attention import depth_options
 from moda_dispatch.nn.sharding import is_distributed
 
 NAME = "moda"
@@ -142,11 +142,11 @@ def attend(
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     batch, tokens, heads, _ = q.shape
     kv_start, key_mask, first_key, cu_seqlens = _visible(mask, moda_turn.layout)
-    bias = depth_bias_of(module, _mesh(module, heads, moda_turn.layout.heads))
     options: dict[str, Any] = {
         "kv_start": kv_start, "key_mask": key_mask, "first_key": first_key, "kv_end": mask.end,
-        "cu_seqlens": cu_seqlens, "causal": mask.causal, "window": mask.window, "depth_bias": bias,
+        "cu_seqlens": cu_seqlens, "causal": mask.causal, "window": mask.window,
         "scale": scaling, "softcap": softcap or None, "sinks": s_aux,
+        **depth_options(module, _mesh(module, heads, moda_turn.layout.heads)),
     }  # fmt: skip
     writes, slot = moda_turn.writes, None  # None if the call's own tokens are the last of k and v
     if (paged := moda_turn.layout.paged) is not None:

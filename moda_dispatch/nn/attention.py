@@ -14,6 +14,7 @@ from moda_dispatch.nn.heads import HeadNorm, norm_and_rotate, norm_and_rotate_ea
 from moda_dispatch.nn.rotary import Rotation, checked_theta, packed_positions
 from moda_dispatch.nn.stream import DepthStream
 
+PER_HEAD = ("depth_bias", "depth_gate")
 DROPPED = (
     "a hook on {} dropped the depth stream. A pre-hook must return (x, *args[1:]), and a hook "
     "(x, *output[1:])."
@@ -26,12 +27,16 @@ def _check_kinds(rotation: object, cache: object, context_parallel: object) -> N
     arguments.optional("context_parallel", context_parallel, ContextParallel)
 
 
-def depth_bias_of(layer: Any, mesh: Any) -> Tensor | None:
-    """For this rank's heads. Under PEFT it can be a module that returns the active adapter's."""
-    bias = layer.depth_bias
-    if bias is None:
-        return None
-    return sharding.own_heads(bias() if isinstance(bias, nn.Module) else bias, 0, mesh)
+def depth_options(layer: Any, mesh: Any) -> dict[str, Tensor]:
+    """A layer's learnable options, for this rank's heads.
+
+    Under PEFT each is a module, which returns the active adapter's.
+    """
+    found = {}
+    for name in PER_HEAD:
+        if (x := getattr(layer, name, None)) is not None:
+            found[name] = sharding.own_heads(x() if isinstance(x, nn.Module) else x, 0, mesh)
+    return found
 
 
 class KeepsStream(nn.Module):
@@ -61,6 +66,9 @@ class MoDAttention(KeepsStream):
         rotate_depth: store slots' keys rotated, so that only relative positions matter. The
             paper's LLM stores them unrotated.
         depth_bias: the initial value of a learnable per-head bias on depth logits, or None.
+        depth_gate: the initial value of a learnable per-head gate, or None for plain MoDA. The
+            result is then sequence + gate * (MoDA - sequence).
+        dropout: the chance of dropping each attention weight, in training mode.
         slot: write a slot. With False, the layer only reads the stream.
         bias: give the projections biases.
         eps: for the norms.
@@ -69,7 +77,8 @@ class MoDAttention(KeepsStream):
 
     # Layers that were pickled without these take them from here.
     _layout: sharding.Layout | None = None
-    slot = True
+    _initial_depth_gate: float | None = None
+    slot, dropout = True, 0.0
 
     def __init__(
         self,
@@ -84,6 +93,8 @@ class MoDAttention(KeepsStream):
         rope_theta: float | None = 10_000.0,
         rotate_depth: bool = True,
         depth_bias: float | None = None,
+        depth_gate: float | None = None,
+        dropout: float = 0.0,
         slot: bool = True,
         bias: bool = False,
         eps: float = 1e-6,
@@ -108,11 +119,13 @@ class MoDAttention(KeepsStream):
         causal, qk_norm, rotate_depth, bias = map(arguments.flag, flags, flags.values())
         window = None if window is None else arguments.integer("window", window, 1)
         depth_bias = None if depth_bias is None else arguments.bias("depth_bias", depth_bias)
+        depth_gate = None if depth_gate is None else arguments.finite("depth_gate", depth_gate)
         eps = arguments.positive("eps", eps)
         self.dim, self.heads, self.kv_heads, self.head_dim = dim, heads, kv_heads, head_dim
         self.causal, self.window, self.backend = causal, window, backend
         self.rope_theta, self.rotate_depth = rope_theta, rotate_depth
         self.slot, self._initial_depth_bias = arguments.flag("slot", slot), depth_bias
+        self.dropout, self._initial_depth_gate = arguments.chance("dropout", dropout), depth_gate
 
         self.q_proj = nn.Linear(dim, heads * head_dim, bias)
         self.k_proj = nn.Linear(dim, kv_heads * head_dim, bias)
@@ -121,11 +134,14 @@ class MoDAttention(KeepsStream):
         self.q_norm = HeadNorm(head_dim, eps) if qk_norm else nn.Identity()
         self.k_norm = HeadNorm(head_dim, eps) if qk_norm else nn.Identity()
         self.depth_bias = None if depth_bias is None else nn.Parameter(torch.empty(heads))
+        self.depth_gate = None if depth_gate is None else nn.Parameter(torch.empty(heads))
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
         if self.depth_bias is not None and self._initial_depth_bias is not None:
             nn.init.constant_(self.depth_bias, self._initial_depth_bias)
+        if self._initial_depth_gate is not None and self.depth_gate is not None:
+            nn.init.constant_(self.depth_gate, self._initial_depth_gate)
 
     def _check_input(self, x: Tensor, cu_seqlens: Tensor | None) -> None:
         layout = ("B", "T", "dim") if cu_seqlens is None else ("total", "dim")
@@ -239,7 +255,8 @@ class MoDAttention(KeepsStream):
         options: dict[str, Any] = {"causal": self.causal, "window": self.window}
         options.update(cu_seqlens=cu_seqlens, kv_start=kv_start, kv_end=kv_end)
         options.update(key_mask=key_mask, first_key=first_key)
-        options.update(depth_bias=depth_bias_of(self, mesh), backend=self.backend)
+        options.update(depth_options(self, mesh), backend=self.backend)
+        options.update(dropout_p=self.dropout if self.training else 0.0)
         writes, slot = self.slot and stream is not None, None
         if cache is None and (self.rotate_depth or not writes):
             options.update(q_norm=q_norm, k_norm=k_norm, rotation=rotation)

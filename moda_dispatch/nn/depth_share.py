@@ -41,7 +41,7 @@ def _watching() -> _Recording | None:
 
 
 def _lse(call: MoDACall) -> Tensor:
-    call = call._replace(return_lse=True, needs_grad=False)
+    call = call._replace(return_lse=True, needs_grad=False, depth_gate=None, dropout_p=None)
     return moda.REGISTRY.select(call, "auto").run(call)[1]  # type: ignore[no-any-return]
 
 
@@ -60,6 +60,7 @@ def observe(call: MoDACall, is_packed: bool) -> None:
             alone = checks.depth_call(call.q, *slots, **options)
             lses.append(_lse(alone._replace(depth_chunk=call.depth_chunk)))
         shares = torch.stack(lses, -1).transpose(1, 2).softmax(-1)[..., 1:]
+        shares = shares if call.depth_gate is None else shares * call.depth_gate[:, None]
     shares = shares if recording.per_slot else shares.sum(-1)
     recording.shares.append(shares[0] if is_packed else shares)
 
@@ -71,7 +72,7 @@ _observe = observe  # Pickles that release 0.1.0 made during a recording need th
 def record_depth_share(model: nn.Module, *, per_slot: bool = False) -> Iterator[list[Tensor]]:
     """Yields a list that gains a tensor each time that a layer of the model attends with a stream.
 
-    Each is [B, T, Hq], or [total, Hq] if packed: the softmax weight on all depth slots together.
+    Each is [B, T, Hq], or [total, Hq] if packed: the weight on all the slots, after any gate.
     A thread that opens its own recording keeps its calls out of the other threads' lists.
     Compiled code runs uncompiled meanwhile.
 

@@ -84,7 +84,7 @@ def _distribute(module: nn.Module | None, mesh: Any, by_rows: bool) -> None:
 
 def _shard_attention(attention: MoDAttention, layout: sharding.Layout) -> None:
     _shard_projections(attention, layout)
-    _distribute(attention, layout.mesh, by_rows=True)  # depth_bias
+    _distribute(attention, layout.mesh, by_rows=True)  # depth_bias and depth_gate
     for norm in (attention.q_norm, attention.k_norm):
         _distribute(norm, layout.mesh, by_rows=False)
     attention._layout = layout

@@ -116,6 +116,8 @@ class DepthStream:
         depth_bias: Tensor | None = None,
         softcap: float | None = None,
         sinks: Tensor | None = None,
+        depth_gate: Tensor | None = None,
+        dropout_p: float = 0.0,
         block_table: Tensor | None = None,
         first_token: int | None = None,
         backend: str = "auto",
@@ -146,7 +148,7 @@ class DepthStream:
         given: dict[str, Any] = {
             "q": q, "k": k, "v": v, "causal": causal, "scale": scale, "window": window,
             "kv_end": kv_end, "depth_bias": depth_bias, "softcap": softcap, "sinks": sinks,
-            "block_table": block_table,
+            "depth_gate": depth_gate, "dropout_p": dropout_p, "block_table": block_table,
             "is_differentiated": checks.needs_grad((stream, q_by.weight, k_by.weight)),
         }  # fmt: skip
         masks = {"kv_start": kv_start, "key_mask": key_mask, "first_key": first_key}
@@ -180,6 +182,7 @@ class DepthStream:
         scale: float | None = None,
         depth_bias: Tensor | None = None,
         softcap: float | None = None,
+        depth_gate: Tensor | None = None,
         backend: str = "auto",
     ) -> tuple[Tensor, Tensor]:
         """`depth_attention` over the stream's slots. Returns (out, the stream to go on with).
@@ -190,7 +193,8 @@ class DepthStream:
         """
         _check_stream(stream)
         sizes = head_sizes(stream)
-        options = {"scale": scale, "depth_bias": depth_bias, "softcap": softcap}
+        options: dict[str, Any] = {"scale": scale, "softcap": softcap}
+        options |= {"depth_bias": depth_bias, "depth_gate": depth_gate}
         call = checks.call_without_keys(q, sizes, (None, None), partial, stream, **options)
         if sizes is not None or partial is None:
             return _attend(stream, call, _backend(stream, call, backend), q.ndim == 3)
@@ -341,6 +345,7 @@ def _attend(
         with torch.no_grad():
             depth_share.observe(_spelt_out(stream, call, None, q_by, k_by)[0], is_packed)
 
+    call = checks.seeded(call)
     # The attention's backward can add a slot's gradient to dk and dv only if they match.
     at_once = append and (keys == tokens or not call.needs_grad)
     is_stream_work = handles.has_slots(stream) or (at_once and handles.is_empty(stream))

@@ -92,8 +92,19 @@ CASES = {
     "first keys, long": Case(1, 1200, heads=1, kv_heads=1, slots=None, first_key=(0, 30, 1150)),
     "first keys in any order": Case(2, 140, 200, slots=None, first_key=(), lse=True),
     "first keys, key mask, softcap": Case(first_key=(0, 3), shown=0.7, softcap=2.0, window=5),
+    "gate": Case(gate=True, bias=True),
+    "gate, float32": Case(gate=True, dtype=torch.float32, heads=6, v_dim=24, layout="sliced"),
+    "gate, no depth": Case(gate=True, slots=None),
+    "gate, no keys": Case(gate=True, tk=0),
+    "gate, no keys but sinks": Case(gate=True, tk=0, sinks=True),
+    "gate, queries that see no key": Case(gate=True, tq=9, tk=4),
+    "gate, sinks, softcap": Case(gate=True, sinks=True, softcap=2.0, window=3),
+    "gate, depth chunk": Case(gate=True, tq=19, depth_chunk=8, slots=5, current_depth=4),
+    "gate, packed, unused rows": Case(gate=True, tq=12, cu_q=(0, 3, 9), sinks=True),
+    "gate, decoding": Case(gate=True, tq=1, tk=1100, shown=0.3, kv_end=(3, 1050)),
 }
 ON_LOGITS = [name for name in CASES if name.startswith(("softcap,", "sinks", "key mask", "first"))]
+ON_LOGITS += [name for name in CASES if name.startswith("gate")]
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

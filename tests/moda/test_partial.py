@@ -11,7 +11,7 @@ from moda_dispatch import Backend, depth_attention, explain, moda_attention, mod
 from moda_dispatch.moda import REGISTRY
 from tests.harness import DEVICE, OWN_BACKENDS, Case, Expected, differentiate
 
-OF_DEPTH = ("depth_k", "depth_v", "depth_bias", "current_depth")
+OF_DEPTH = ("depth_k", "depth_v", "depth_bias", "depth_gate", "current_depth")
 
 
 def in_two_steps(args, backend, change=lambda out, lse: (out, lse), add=depth_attention):
@@ -34,6 +34,9 @@ def in_two_steps(args, backend, change=lambda out, lse: (out, lse), add=depth_at
         Case(dtype=torch.float32, tq=9, cu_q=(0, 2, 9), bias=True, lse=True),
         Case(dtype=torch.float32, current_depth=0, lse=True),
         Case(dtype=torch.float32, slots=0),
+        Case(gate=True, bias=True),
+        Case(dtype=torch.float32, gate=True, tk=4),
+        Case(dtype=torch.float32, gate=True, current_depth=0),
     ],
 )
 def test_two_steps_equal_one(case, backend):

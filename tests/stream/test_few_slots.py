@@ -42,6 +42,7 @@ def counted(stack, x, run=streamed):
         ({"kv_heads": 4, "slot_layers": (0, 2)}, 3),
         ({"qk_norm": False, "rope_theta": None}, 0),
         ({"depth_bias": 0.5}, 0),
+        ({"depth_gate": 0.5}, 0),
         ({"slot_layers": ()}, 0),
     ],
     ids=str,

@@ -22,7 +22,7 @@ from moda_backends.gla import launchers as gla
 from moda_backends.gla.call import GLACall
 from moda_backends.hstu import launchers as hstu
 from moda_backends.hstu.call import HSTUCall
-from moda_backends.moda import depth, fused, offsets, overlap, sequence, sinks
+from moda_backends.moda import depth, fused, gate, offsets, overlap, sequence, sinks
 from moda_backends.moda.call import DepthGrads, MoDACall, Upstream, empty_results
 from moda_backends.norm_rope import launchers as norm_rope
 from moda_backends.norm_rope.operator import NormRopeCall
@@ -131,6 +131,16 @@ def train(call):
 def with_masks_and_cap(dim, dtype):
     first_key = torch.empty(2, 512, dtype=torch.int64, device="meta")
     train(make_call(dim, dtype, softcap=50.0, key_mask=first_key.bool(), first_key=first_key))
+
+
+def with_gate_and_dropout(dim, dtype):
+    seed = torch.empty(2, dtype=torch.int32, device="meta")
+    call = make_call(dim, dtype, dropout_p=0.1, dropout_seed=seed)
+    train(call)
+    call = call._replace(depth_gate=call.q[0, 0, :, 0], needs_grad=True, dropout_p=None)
+    overlap.forward(call, lambda: empty_results(call))
+    out, lse, *gated = depth.forward(call, empty_results(call))
+    gate.upstreams(Upstream(out, lse, out, None, *gated), call.depth_gate, None)
 
 
 def on_pages(dim, dtype, tokens, page, **options):
@@ -245,6 +255,7 @@ def masked_tiles():
     for dim in (64, 128, 256):
         with_masks_and_cap(dim, torch.bfloat16)
         with_masks_and_cap(dim, torch.float32)
+        with_gate_and_dropout(dim, torch.bfloat16)
     for dim in (128, 256):
         for tokens in (1, 512):
             on_pages(dim, torch.bfloat16, tokens, 16)
@@ -271,6 +282,7 @@ def every_option():
     offsets.divide(index, 9, 512)
     train_fused(make_call(64, torch.bfloat16))
     with_masks_and_cap(64, torch.bfloat16)
+    with_gate_and_dropout(64, torch.bfloat16)
     train_overlapped(make_call(64, torch.bfloat16, softcap=50.0))
     train_fused(make_call(64, torch.bfloat16, first_key=index))
     out, lse = empty_results(call)

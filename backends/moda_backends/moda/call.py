@@ -48,19 +48,27 @@ class MoDACall(NamedTuple):
     block_table: Tensor | None = None  # [B or N, pages]
     partial_out: Differentiable | None = None  # shaped as out; only in a call with no keys
     partial_lse: Differentiable | None = None  # shaped and typed as lse; infinite if empty
+    depth_gate: Differentiable | None = None  # [Hq]; never with `return_lse`
+    dropout_p: float | None = None  # above 0, and at most 1
+    dropout_seed: Tensor | None = None  # two int32 from PyTorch's generator, with a `dropout_p`
 
     @classmethod
     @functools.cache
     def newer_options(cls) -> tuple[str, ...]:
         """The names for `Backend.supports`. Each is None in a call that does not use it."""
-        names = ("partial" if x.startswith("partial_") else x for x in cls._field_defaults)
-        return tuple(dict.fromkeys(names))
+        parts = {"partial_out": "partial", "partial_lse": "partial", "dropout_seed": "dropout_p"}
+        return tuple(dict.fromkeys(parts.get(x, x) for x in cls._field_defaults))
 
     @property
     def partial(self) -> tuple[Tensor, Tensor] | None:
         if self.partial_out is None or self.partial_lse is None:
             return None
         return self.partial_out, self.partial_lse
+
+    @property
+    def keeps_gated(self) -> bool:
+        """Whether our forwards return `Upstream`'s last two after out and lse."""
+        return self.depth_gate is not None and self.needs_grad
 
     @property
     def k_total(self) -> int:
@@ -117,6 +125,9 @@ class Upstream(NamedTuple):
     lse: Tensor
     dout: Tensor
     dlse: Tensor | None
+    # With a gate, out is sequence + gate * shift, and the lse is still that of ungated MoDA.
+    shift: Tensor | None = None
+    sequence_lse: Tensor | None = None
 
 
 class Entry(NamedTuple):
@@ -135,7 +146,7 @@ class Entry(NamedTuple):
 class DepthGrads(NamedTuple):
     """Buffers for the backward to fill, None where no gradient is wanted.
 
-    Only the live slots are the backward's to write: the rest, `bias` and `sinks` start at zero.
+    Only the live slots are the backward's to write: the rest, and those for each head, are zero.
     An `entry` comes in place of `keys` and `values`. If the backward ends up with dq in two parts,
     it may put one in `more_dq`, for a caller that is about to pass over dq anyway.
     """
@@ -146,12 +157,13 @@ class DepthGrads(NamedTuple):
     entry: Entry | None = None
     more_dq: list[Tensor] | None = None
     sinks: Tensor | None = None
+    gate: Tensor | None = None
 
 
 class Passes(NamedTuple):
-    """A backend outside autograd. They return fresh contiguous (out, lse) and (dq, dk, dv)."""
+    """A backend outside autograd. They return fresh contiguous `all_results` and (dq, dk, dv)."""
 
-    forward: Callable[[MoDACall], tuple[Tensor, Tensor]]
+    forward: Callable[[MoDACall], tuple[Tensor, ...]]
     backward: Callable[[MoDACall, Upstream, DepthGrads], tuple[Tensor, Tensor, Tensor]]
     depth_kernel: bool = False  # which can write an `Entry` and read slots in 8 bits
     all_ours: bool = False  # whether it launches no kernel but through `launch_cache.start`
@@ -161,20 +173,44 @@ def empty_results(call: MoDACall) -> tuple[Tensor, Tensor]:
     return call.q.new_empty(call.out_shape), call.q.new_empty(call.lse_shape, dtype=call.lse_dtype)
 
 
+def all_results(call: MoDACall) -> tuple[Tensor, ...]:
+    """Room for out and lse, and for what a gate's backward needs."""
+    return *empty_results(call), *(empty_results(call) if call.keeps_gated else ())
+
+
 def empty_grads(call: MoDACall) -> tuple[Tensor, Tensor, Tensor]:
     q, k, v = call.q, call.k, call.v
     return q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
 
 
-def refuse_paged_backward(call: MoDACall) -> None:
+def refuse_backward(call: MoDACall) -> None:
+    """A traced program can be run with other inputs than it was shown."""
     if call.block_table is not None:
         raise ValueError("block_table has no backward: call under torch.no_grad()")
+    if call.depth_gate is not None and not call.needs_grad:
+        raise RuntimeError(
+            "a call with depth_gate that was traced with no gradient has no backward"
+        )
 
 
 def per_head_grads(call: MoDACall) -> dict[str, Tensor]:
-    """Zeros for the gradients of `depth_bias` and `sinks`, where the call has them."""
-    grads = {} if call.depth_bias is None else {"depth_bias": torch.zeros_like(call.depth_bias)}
-    return grads if call.sinks is None else grads | {"sinks": torch.zeros_like(call.sinks)}
+    """Zeros for the gradients of those of its three [Hq] tensors that the call has."""
+    given = {"depth_bias": call.depth_bias, "sinks": call.sinks, "depth_gate": call.depth_gate}
+    return {name: torch.zeros_like(x) for name, x in given.items() if x is not None}
+
+
+def depth_grads(
+    per_head: dict[str, Tensor], keys: Tensor | None, values: Tensor | None,
+    entry: Entry | None = None,
+) -> DepthGrads:  # fmt: skip
+    bias, sinks, gate = map(per_head.get, ("depth_bias", "sinks", "depth_gate"))
+    return DepthGrads(keys, values, bias, entry, None, sinks, gate)
+
+
+def without_depth(call: MoDACall) -> MoDACall:
+    return call._replace(
+        depth_k=None, depth_v=None, depth_bias=None, depth_gate=None, current_depth=0
+    )
 
 
 def sequence_count(call: Any) -> int:

@@ -11,6 +11,7 @@ from moda_backends.core.tensors import ceil_div
 from moda_backends.moda import eight_bit
 from moda_backends.moda.call import DepthGrads, MoDACall, Upstream, empty_results, sequence_count
 from moda_backends.moda.kernels import depth as kernels
+from moda_backends.moda.sequence import dropout_of
 from moda_backends.moda.tiles import DepthKernel, depth_tiles, heads_to_pack
 from moda_backends.triton_common.launch import (
     cap,
@@ -41,6 +42,9 @@ class DepthCall(NamedTuple):
     scale: float
     depth_chunk: int
     softcap: float | None
+    depth_gate: Tensor | None
+    dropout_p: float | None
+    dropout_seed: Tensor | None
 
     @staticmethod
     def of(call: MoDACall) -> "DepthCall":
@@ -48,7 +52,7 @@ class DepthCall(NamedTuple):
         return DepthCall(
             call.q, call.depth_k, call.depth_v, call.depth_bias, call.cu_seqlens_q,
             call.partial_out, call.partial_lse, call.v.shape[3], call.current_depth, call.scale,
-            call.depth_chunk, call.softcap,
+            call.depth_chunk, call.softcap, call.depth_gate, call.dropout_p, call.dropout_seed,
         )  # fmt: skip
 
     @property
@@ -93,11 +97,13 @@ def _fills_the_gpu(call: DepthCall) -> bool:
 def kernel_inputs(call: DepthCall) -> kernels.Inputs:
     slots = slot_view(call.depth_k), slot_view(call.depth_v)
     bias, base_2_cap = dense(call.depth_bias), cap(call.softcap, math.log2(math.e))
-    return kernels.Inputs(view(call.q), *slots, bias, call.cu_seqlens_q, base_2_cap)
+    return kernels.Inputs(
+        view(call.q), *slots, bias, call.cu_seqlens_q, base_2_cap, dropout_of(call)
+    )
 
 
 def kernel_grads(upstream: Upstream, to: Targets) -> kernels.Grads:
-    out, lse, dout, dlse = upstream
+    out, lse, dout, dlse, *_ = upstream
     rows = (view(out), lse, view(dout), dense(dlse), view(to.dq), to.bias_rows)
     slots = map(slot_view, (to.keys, to.values, to.vectors, to.coefficients))
     return kernels.Grads._make((*rows, *slots))
@@ -143,26 +149,35 @@ def launch_forward(
     sequence_lse: Tensor | None,
     tiles: Tiles | None,
     queue: Queue | None,
+    shift: Tensor | None = None,
 ) -> None:
+    """With no sequence part to go on from, any gate is the caller's to apply."""
     # Groups above 4 fill a tile by themselves, so packing heads only adds masking.
     pack = _pack(call, call.group <= 4 and (queue is not None or _fills_the_gpu(call)))
-    results = kernels.Results(view(out), lse, sequence_lse, None)
+    before: tuple[Any, Any] = sequence_lse, None
     if call.partial_out is not None:
-        results = kernels.Results(view(out), lse, dense(call.partial_lse), view(call.partial_out))
+        before = dense(call.partial_lse), view(call.partial_out)
+    gate = None if before[0] is None else dense(call.depth_gate)
+    results = kernels.Results(view(out), lse, *before, gate, None if shift is None else view(shift))
     _launch("forward", call, tiles, queue, pack, results)
 
 
 def forward(
     call: MoDACall, sequence: tuple[Tensor, Tensor] | None, tiles: Tiles | None = None
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, ...]:
     """Continues from the sequence part's (out, lse), if there is one, and reuses that `out`."""
     if sequence is None:
         (out, lse), sequence_lse = empty_results(call), None
     else:
         out, sequence_lse = sequence
         lse = torch.empty_like(sequence_lse)
-    launch_forward(DepthCall.of(call), out, lse, sequence_lse, tiles, None)
-    return out, lse
+    shift = torch.empty_like(out) if call.keeps_gated else None
+    launch_forward(DepthCall.of(call), out, lse, sequence_lse, tiles, None, shift)
+    if shift is None:
+        return out, lse
+    if sequence_lse is None:  # A partial result's backward does not need it.
+        sequence_lse = torch.full_like(lse, -math.inf)
+    return out, lse, shift, sequence_lse
 
 
 def targets_for(

@@ -15,6 +15,7 @@ def _fits(call: MoDACall) -> bool:
     # A tile mixes its tokens' slots, so those of padding would have to be finite.
     plain = call.kv_start is None and call.kv_end is None and call.key_mask is None
     plain = plain and call.depth_bias is None and call.softcap is None
+    plain = plain and call.depth_gate is None and call.dropout_p is None
     return (
         (plain and call.depth_chunk == 1 and call.current_depth > 0 and batch > 0)
         and (rows % group == 0 and tokens * group >= rows and 0 < keys <= 2 * tokens)

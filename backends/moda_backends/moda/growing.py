@@ -50,11 +50,12 @@ def verified(
     """It waits for a GPU, since an assertion there would end the process's use of it."""
     if all(private.version(x) == version for x, version in versions) or not call.current_depth:
         return backprop
-    bits = [x.view(_SAME_SIZE_INTEGER[x.itemsize]) for x in (*backprop.results, *forward(call))]
+    results = *backprop.results[:2], *forward(call)[:2]
+    bits = [x.view(_SAME_SIZE_INTEGER[x.itemsize]) for x in results]
     same = (bits[0] == bits[2]).all() & (bits[1] == bits[3]).all()
     if is_capturing(same):  # A replay cannot raise.
-        dout, dlse = backprop.dresults
-        return backprop._replace(dresults=(dout.where(same, math.nan), dlse))
+        dout, *rest = backprop.dresults
+        return backprop._replace(dresults=(dout.where(same, math.nan), *rest))
     if not same.is_meta and not same:
         raise RuntimeError(_CHANGED)
     return backprop

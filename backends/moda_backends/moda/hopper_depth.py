@@ -42,7 +42,7 @@ def _launch(kernel: Any, call: DepthCall, queue: Queue, *args: Any, written: Any
 
 
 def forward(call: DepthCall, out: Tensor, lse: Tensor, queue: Queue) -> None:
-    _launch(kernels.forward, call, queue, Results(view(out), lse, None, None))
+    _launch(kernels.forward, call, queue, Results(view(out), lse, None, None, None, None))
 
 
 def backward(call: DepthCall, upstream: Upstream, to: Targets, queue: Queue) -> None:

@@ -10,13 +10,14 @@ from torch import Tensor
 from moda_backends.core.wiring import Backprop, Grads, Operator
 from moda_backends.moda import growing
 from moda_backends.moda.call import (
-    DepthGrads,
     MoDACall,
+    MoDAResult,
     Passes,
     Upstream,
-    empty_results,
+    all_results,
+    depth_grads,
     per_head_grads,
-    refuse_paged_backward,
+    refuse_backward,
 )
 
 
@@ -41,18 +42,22 @@ def partial_grads(call: MoDACall, upstream: Upstream) -> Grads:
     empty = lse.isinf()
     weight = (lse - upstream.lse).exp_().masked_fill_(empty, 0)
     dout = upstream.dout.to(lse.dtype)
-    gain = (dout * (out.to(lse.dtype) - upstream.out)).sum(-1).mT
-    dlse = weight * (gain if upstream.dlse is None else gain + upstream.dlse)
+    if call.depth_gate is None or upstream.shift is None:
+        gain = (dout * (out.to(lse.dtype) - upstream.out)).sum(-1).mT
+        dlse = weight * (gain if upstream.dlse is None else gain + upstream.dlse)
+    else:
+        gate = call.depth_gate.to(lse.dtype)[:, None]
+        dlse = -gate * weight * (dout * upstream.shift).sum(-1).mT
+        weight = (1 - gate + gate * weight).masked_fill_(empty, 0)
     grads = {"partial_out": (dout * weight.mT[..., None]).to(out.dtype)}
     grads["partial_lse"] = dlse.masked_fill_(empty, 0)
     return {name: x.contiguous() for name, x in grads.items()}
 
 
 def _backward(passes: Passes, call: MoDACall, upstream: Upstream, of_slots: bool) -> Grads:
-    refuse_paged_backward(call)  # A traced program can be run with other inputs than it was shown.
+    refuse_backward(call)
     grads = _depth_grads(call, of_slots)
-    buffers = grads.get("depth_k"), grads.get("depth_v"), grads.get("depth_bias")
-    depth = DepthGrads(*buffers, sinks=grads.get("sinks"))
+    depth = depth_grads(grads, grads.get("depth_k"), grads.get("depth_v"))
     for grad in (depth.keys, depth.values):
         if grad is not None and call.current_depth < grad.shape[2]:
             grad[:, :, call.current_depth :].zero_()
@@ -62,7 +67,7 @@ def _backward(passes: Passes, call: MoDACall, upstream: Upstream, of_slots: bool
 
 class MoDA(Operator):
     records = (MoDACall,)
-    kept_results = slice(2)
+    kept_results = slice(None)
 
     def __init__(
         self, backend: str, passes: Passes, cached: Callable[..., Any] | None = None
@@ -70,21 +75,26 @@ class MoDA(Operator):
         """`cached` is the launch cache, for passes that it can repeat whole."""
         backward = functools.partial(_backward, passes)
         self.passes = passes
-        self._whole_forward: Callable[[MoDACall], tuple[Tensor, Tensor]] = (
+        self._whole_forward: Callable[[MoDACall], tuple[Tensor, ...]] = (
             cached(passes.forward) if cached else passes.forward
         )
         self._whole_backward: Callable[..., Grads] = cached(backward) if cached else backward
         super().__init__(f"moda_in_{backend}")
 
-    def forward(self, call: MoDACall) -> tuple[Tensor, Tensor]:
+    def forward(self, call: MoDACall) -> tuple[Tensor, ...]:
         # In decoding, keys grow and slots differ by layer, so only a pass's parts ever repeat.
         return (self.passes.forward if call.q.shape[1] == 1 else self._whole_forward)(call)
 
-    def empty_results(self, call: MoDACall) -> tuple[Tensor, Tensor]:
-        return empty_results(call)
+    def empty_results(self, call: MoDACall) -> tuple[Tensor, ...]:
+        return all_results(call)
+
+    def run(self, call: MoDACall) -> MoDAResult:
+        out, lse, *_ = self(call)
+        return out, lse
 
     def backward(self, backprop: Backprop, call: MoDACall) -> Grads:
-        upstream = Upstream._make((*backprop.results, *backprop.dresults))
+        out, lse, *gated = backprop.results
+        upstream = Upstream(out, lse, backprop.dresults[0], backprop.dresults[1], *gated)
         return self._whole_backward(call, upstream, _wants_slots(backprop))
 
     def empty_grads(self, backprop: Backprop, call: MoDACall) -> Grads:

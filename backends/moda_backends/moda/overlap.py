@@ -19,7 +19,7 @@ from moda_backends.moda import depth, eight_bit, hiding
 from moda_backends.moda.call import DepthGrads, MoDACall, Upstream, empty_results
 from moda_backends.moda.kernels import overlap as kernels
 from moda_backends.moda.tiles import fits_hopper_depth
-from moda_backends.triton_common.launch import suits_bulk_copies, view
+from moda_backends.triton_common.launch import dense, suits_bulk_copies, view
 from moda_backends.triton_common.launch_cache import cached, start
 from moda_backends.triton_common.support import has_known_gluon
 from moda_backends.triton_common.tiles import head_rows
@@ -87,16 +87,21 @@ def _together(
 
 
 @cached
-def _merge(out: Tensor, sequence_lse: Tensor, depth_out: Tensor, depth_lse: Tensor) -> Tensor:
+def _merge(
+    out: Tensor, sequence_lse: Tensor, depth_out: Tensor, depth_lse: Tensor, gate: Tensor | None,
+    shift: Tensor | None,
+) -> Tensor:  # fmt: skip
     lse, (_, tokens, heads, dim) = torch.empty_like(sequence_lse), out.shape
-    tensors = (view(out), lse, sequence_lse, view(depth_out), depth_lse)
+    tensors = (view(out), lse, sequence_lse, view(depth_out), depth_lse, dense(gate))
+    shifts = None if shift is None else view(shift)
     sizes = (lse.numel(), tokens, heads, dim, head_rows(dim))
-    start(kernels.merge, ceil_div(lse.numel(), head_rows(dim)), *tensors, *sizes)
+    start(kernels.merge, ceil_div(lse.numel(), head_rows(dim)), *tensors, shifts, *sizes)
     return lse
 
 
 def _suits_hopper_kernels(call: depth.DepthCall, *written: Tensor | None) -> bool:
     fits = fits_hopper_depth(call.q.itemsize, call.group, call.q.shape[3], call.v_dim)
+    fits = fits and call.dropout_p is None
     if not (fits and describe(call.q.device).capability == 90 and has_known_gluon()):
         return False
     slots = (call.depth_k, None if eight_bit.holds(call) else call.depth_v, *written)
@@ -127,11 +132,13 @@ def _depth_backward(
 
 def forward(
     call: MoDACall, sequence_part: Callable[[], tuple[Tensor, Tensor]]
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, ...]:
     part = empty_results(call)
     depth_part = functools.partial(_depth_forward, depth.DepthCall.of(call), *part)
-    out, lse = _together(call, hiding.costs(call), depth_part, sequence_part)
-    return out, _merge(out, lse, *part)
+    out, sequence_lse = _together(call, hiding.costs(call), depth_part, sequence_part)
+    shift = torch.empty_like(out) if call.keeps_gated else None
+    lse = _merge(out, sequence_lse, *part, call.depth_gate, shift)
+    return (out, lse) if shift is None else (out, lse, shift, sequence_lse)
 
 
 def backward(

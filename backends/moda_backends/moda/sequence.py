@@ -14,6 +14,8 @@ from moda_backends.moda.call import (
     sequence_count,
 )
 from moda_backends.moda.kernels import sequence as kernels
+from moda_backends.moda.kernels.dropout import Dropout
+from moda_backends.moda.pytorch.dropout import terms as dropout_terms
 from moda_backends.moda.tiles import MAX_PARTS, heads_per_tile, parts_to_fill
 from moda_backends.triton_common.bounds import Limits
 from moda_backends.triton_common.compiling import compiled_together
@@ -42,13 +44,26 @@ def _inputs(call: MoDACall) -> tuple[Any, ...]:
     return view(call.q), view(call.k), view(call.v)
 
 
+def dropout_of(call: Any) -> Dropout | None:
+    if call.dropout_p is None:
+        return None
+    return Dropout(call.dropout_seed, *dropout_terms(call.dropout_p))
+
+
 def _geometry(call: MoDACall) -> tuple[Any, ...]:
     """The arguments that every sequence kernel ends with."""
     bounds = (call.cu_seqlens_q, call.cu_seqlens_k, call.kv_start, call.kv_end)
     kv_heads = call.k.shape[2]
     lengths = (sequence_count(call), call.q.shape[1], call.k_total, *call.reach)
     on_logits = (dense(call.key_mask), dense(call.first_key), cap(call.softcap, 1 / call.scale))
-    return (Limits(*map(dense, bounds)), *lengths, kv_heads, call.group, *on_logits)
+    return (
+        Limits(*map(dense, bounds)),
+        *lengths,
+        kv_heads,
+        call.group,
+        *on_logits,
+        dropout_of(call),
+    )
 
 
 def _programs(call: MoDACall, total: int, tokens_per_tile: int) -> int:
@@ -88,7 +103,9 @@ def _pages(call: MoDACall) -> tuple[Any, ...]:
 
 def _without_depth(call: MoDACall) -> MoDACall:
     """So that all of a model's layers share one entry of the launch cache."""
-    return call._replace(depth_k=None, depth_v=None, depth_bias=None, current_depth=0, sinks=None)
+    return call._replace(
+        depth_k=None, depth_v=None, depth_bias=None, depth_gate=None, current_depth=0, sinks=None
+    )
 
 
 def forward(
@@ -139,7 +156,7 @@ def backward_queries(
 ) -> None:
     tiles = tiles or _tiles("backward_queries", call)
     heads = heads_per_tile(call.group, tiles.rows)
-    out, lse, dout, dlse = upstream
+    out, lse, dout, dlse, *_ = upstream
     programs = _query_programs(call, tiles, heads)
     args = (*_inputs(call), view(out), lse, view(dout), dense(dlse), view(dq), terms)
     args += _depth(call, fused is not None)

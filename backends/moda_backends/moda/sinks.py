@@ -27,7 +27,7 @@ def add(out: Tensor, lse: Tensor, sinks: Tensor, offsets: Tensor | None) -> None
 @cached
 def gradient_rows(upstream: Upstream, sinks: Tensor) -> Tensor:
     """Each query's share of the sinks' gradient, shaped as lse."""
-    out, lse, dout, dlse = upstream
+    out, lse, dout, dlse, *_ = upstream
     rows = torch.empty_like(lse)
     _launch(kernels.backward, out, lse, dense(sinks), view(dout), dense(dlse), rows)
     return rows

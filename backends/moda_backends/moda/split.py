@@ -35,7 +35,7 @@ class Engine(NamedTuple):
     backward: Callable[[MoDACall, Upstream], tuple[Tensor, Tensor, Tensor]]
     objections: Callable[[MoDACall], Iterable[str]]
     fuses: bool = False  # whether it is our sequence kernels, which can take the slots too
-    supports: tuple[str, ...] = ("sinks",)  # Those are added afterwards, so any engine does.
+    supports: tuple[str, ...] = ()
 
 
 def triton_objections(call: MoDACall) -> Iterator[str]:
@@ -46,8 +46,33 @@ def triton_objections(call: MoDACall) -> Iterator[str]:
         yield "needs at most 2^28 tokens in a row of the batch, and under 2^31 query rows in all"
 
 
-def forward(engine: Engine, call: MoDACall) -> tuple[Tensor, Tensor]:
-    out, lse = _without_sinks(engine, call)
+def forward(engine: Engine, call: MoDACall) -> tuple[Tensor, ...]:
+    has_keys = call.q.numel() and call.k_total
+
+    def sequence_part() -> tuple[Tensor, Tensor]:
+        if has_keys:
+            out, lse = engine.forward(call)
+            return _with_sinks(call, out.contiguous(), lse.contiguous())
+        out, lse = empty_results(call)
+        return _with_sinks(call, out.zero_(), lse.fill_(float("-inf")))
+
+    if not (call.q.numel() and (call.current_depth or call.partial_out is not None)):
+        return *sequence_part(), *(empty_results(call) if call.keeps_gated else ())
+    from moda_backends.moda import depth
+
+    if has_keys and call.q.shape[1] > 1:  # One query has no arithmetic to hide depth under.
+        from moda_backends.moda import fused, overlap
+
+        if engine.fuses and fused.suits_forward(call):
+            return _with_sinks(call, *fused.forward(call))
+        if overlap.pays(call):
+            return overlap.forward(call, sequence_part)
+    is_depth_alone = not has_keys and call.sinks is None and call.depth_gate is None
+    starts_afresh = is_depth_alone or call.partial_out is not None
+    return depth.forward(call, None if starts_afresh else sequence_part())
+
+
+def _with_sinks(call: MoDACall, out: Tensor, lse: Tensor) -> tuple[Tensor, Tensor]:
     if call.sinks is not None:
         from moda_backends.moda import sinks
 
@@ -55,43 +80,24 @@ def forward(engine: Engine, call: MoDACall) -> tuple[Tensor, Tensor]:
     return out, lse
 
 
-def _without_sinks(engine: Engine, call: MoDACall) -> tuple[Tensor, Tensor]:
-    def sequence_part() -> tuple[Tensor, Tensor]:
-        out, lse = engine.forward(call)
-        return out.contiguous(), lse.contiguous()
-
-    has_keys = call.q.numel() and call.k_total
-    if call.q.numel() and (call.current_depth or call.partial_out is not None):
-        from moda_backends.moda import depth
-
-        if has_keys and call.q.shape[1] > 1:  # One query has no arithmetic to hide depth under.
-            from moda_backends.moda import fused, overlap
-
-            if engine.fuses and fused.suits_forward(call):
-                return fused.forward(call)
-            if overlap.pays(call):
-                return overlap.forward(call, sequence_part)
-        return depth.forward(call, sequence_part() if has_keys else None)
-    if has_keys:
-        return sequence_part()
-    out, lse = empty_results(call)
-    return out.zero_(), lse.fill_(float("-inf"))
-
-
 def backward(
     engine: Engine, call: MoDACall, upstream: Upstream, depth_grads: DepthGrads
 ) -> tuple[Tensor, Tensor, Tensor]:
     q, k, v = call.q, call.k, call.v
-    has_keys = q.numel() and k.numel()
+    has_keys, of_sequence = q.numel() and k.numel(), upstream
+    if call.depth_gate is not None and call.current_depth:
+        from moda_backends.moda import gate
+
+        of_sequence, upstream = gate.upstreams(upstream, call.depth_gate, depth_grads.gate)
     if call.sinks is not None and depth_grads.sinks is not None:
         from moda_backends.moda import sinks
 
-        depth_grads.sinks.copy_(sinks.gradient_rows(upstream, call.sinks).sum((0, 2)))
+        depth_grads.sinks.copy_(sinks.gradient_rows(of_sequence, call.sinks).sum((0, 2)))
 
     def sequence_part() -> tuple[Tensor, Tensor, Tensor]:
         if not has_keys:
             return q.new_zeros(q.shape), k.new_zeros(k.shape), v.new_zeros(v.shape)
-        dq, dk, dv = engine.backward(call, upstream)
+        dq, dk, dv = engine.backward(call, of_sequence)
         return dq.contiguous(), dk.contiguous(), dv.contiguous()
 
     if not (q.numel() and call.current_depth):
@@ -118,5 +124,6 @@ def backend(name: str, engine: Engine) -> MoDABackend:
             yield from triton_objections(call)
 
     passes = Passes(partial(forward, engine), partial(backward, engine), True, engine.fuses)
-    run = MoDA(name, passes, cached if passes.all_ours else None)
-    return Backend(name, run, objections, engine.supports, _passes=passes)
+    run = MoDA(name, passes, cached if passes.all_ours else None).run
+    # Sinks and a gate are applied around the engine.
+    return Backend(name, run, objections, (*engine.supports, "sinks", "depth_gate"), _passes=passes)

@@ -6,7 +6,8 @@ from torch import Tensor
 
 from moda_backends.core.wiring import Grads
 from moda_backends.moda import eight_bit
-from moda_backends.moda.call import DepthGrads, Entry, MoDACall, Passes, Upstream, per_head_grads
+from moda_backends.moda.call import Entry, MoDACall, Passes, Upstream, depth_grads, per_head_grads
+from moda_backends.moda.operator import partial_grads
 from moda_backends.norm_rope.operator import NormRopeCall
 from moda_backends.stream.buffer import write
 from moda_backends.stream.call import NEITHER, Choice, Pair, Transform
@@ -20,7 +21,9 @@ class Attended(NamedTuple):
     out: Tensor
     lse: Tensor
     slots: Slots  # to go on with
-    made: list[Tensor]  # for the backward: q and k if transformed, unless k is kept as a slot
+    # For the backward: a gate's two; q if it was transformed; and k likewise, or k and v if their
+    # slot rounds them.
+    made: list[Tensor]
 
 
 def _on_depth_kernel(call: MoDACall, passes: Passes) -> bool:
@@ -64,6 +67,7 @@ def _forward(
 
 def _has_few_plain_slots(call: MoDACall) -> bool:
     is_plain = call.depth_bias is None and call.softcap is None and not eight_bit.holds(call)
+    is_plain = is_plain and call.depth_gate is None and call.dropout_p is None
     return is_plain and call.current_depth * (call.q.shape[2] // call.v.shape[2]) <= FEW_SLOTS
 
 
@@ -73,8 +77,7 @@ def _backward(
 ) -> Grads:  # fmt: skip
     """The slots' gradients go to `entry` or `dense`, unless both are None."""
     grads = per_head_grads(call)
-    bias, sinks = grads.get("depth_bias"), grads.get("sinks")
-    targets = DepthGrads(dense.k, dense.v, bias, entry, None, sinks)
+    targets = depth_grads(grads, dense.k, dense.v, entry)
     if of_q.weight is None and of_q.cos is None:
         return grads | dict(zip("qkv", passes.backward(call, upstream, targets), strict=True))
     from moda_backends.norm_rope import launchers as norm_rope
@@ -134,6 +137,7 @@ def backward(
 ) -> tuple[Gradient, Grads]:  # fmt: skip
     """From the gradient of the slots that went on, that of those that came in, and the rest."""
     (out, lse, slots, made), q_by, first = attended, choice.for_q(by), choice.first_token
+    gated, made = (made[:2], made[2:]) if given.keeps_gated else ([], made)
     memory, count, tokens = slots.buffer.memory, slots.size - choice.appends, out.shape[1]
     k, v = given.k, given.v
     if choice.appends:
@@ -151,7 +155,8 @@ def backward(
         total = gradient.empty(count) if first is None else gradient.empty(count).zero_()
         dense = gradient.halves(total.narrow(1, first or 0, tokens))
     run, of_q = _cached_backward if passes.all_ours else _backward, NormRopeCall(given.q, *q_by)
-    grads = run(call, Upstream(out, lse, dout, None), of_q, passes, entry, dense)
+    upstream = Upstream(out, lse, dout, None, *gated)
+    grads = run(call, upstream, of_q, passes, entry, dense)
     gradient = gradient.settled_if_full() if total is None else gradient.plus(total)
     if choice.appends:  # A layer does not read its own slot, so `later` has all of that gradient.
         grads |= later.of_last_slot(by, given.k, Pair(grads["k"], grads["v"]), False, False)[1]
@@ -160,4 +165,4 @@ def backward(
 
         grads |= norm_rope.backward(NormRopeCall(given.k, *by), grads["k"])
         grads["k"] = grads.pop("x")
-    return gradient, grads
+    return gradient, grads | partial_grads(given, upstream)

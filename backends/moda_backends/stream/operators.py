@@ -15,11 +15,9 @@ from moda_backends.core.wiring import Backprop, Grads
 from moda_backends.moda.call import (
     MoDABackend,
     MoDACall,
-    Upstream,
-    empty_results,
-    refuse_paged_backward,
+    all_results,
+    refuse_backward,
 )
-from moda_backends.moda.operator import partial_grads
 from moda_backends.stream import attention, handles
 from moda_backends.stream.attention import Attended
 from moda_backends.stream.call import NEITHER, Choice, Pair, Slot, SlotShape, Stream, Transform
@@ -146,7 +144,8 @@ class Attend(_OnHandles):
         q = [] if choice.for_q(by).does_nothing else [call.q.new_empty(call.q.shape)]
         copies = choice.appends and handles.in_eight_bits(handle) and call.k.shape == shape[:4]
         k = [] if choice.appends or by.does_nothing else [call.k.new_empty(call.k.shape)]
-        return *empty_results(call), handle, *q, *(shape.empty(call.k) if copies else k)
+        out, lse, *gated = all_results(call)
+        return out, lse, handle, *gated, *q, *(shape.empty(call.k) if copies else k)
 
     def keep(
         self, ctx: Any, stream: Stream, shape: SlotShape, choice: Choice, by: Transform, call: Any
@@ -181,13 +180,12 @@ class Attend(_OnHandles):
         self, slots: Slots, later: Gradient, backprop: Backprop, shape: SlotShape, choice: Choice,
         by: Transform, given: MoDACall,
     ) -> tuple[Gradient, Grads]:  # fmt: skip
-        refuse_paged_backward(given)
+        refuse_backward(given)
         (out, lse, _, *made), dout = backprop.results, backprop.dresults[0]
-        gradient, grads = attention.backward(
+        return attention.backward(
             *(Attended(out, lse, slots, made), dout, later, "handle" in backprop.wanted),
             *(given, choice, by, self.backends[choice.backend]._passes),
         )
-        return gradient, grads | partial_grads(given, Upstream(out, lse, dout, None))
 
     def empty_grads(
         self, backprop: Backprop, _: Stream, shape: SlotShape, choice: Choice, by: Transform,

@@ -32,6 +32,6 @@ ENGINE = split.Engine(
     lambda call: _engine(call).forward(call),
     lambda call, upstream: _engine(call).backward(call, upstream),
     _objections,
-    supports=("softcap", "sinks"),
+    supports=("softcap",),
 )
 BACKEND = split.backend("flash", ENGINE)

@@ -57,7 +57,7 @@ def _run_forward(call: MoDACall) -> tuple[Tensor, Tensor]:
 def _run_backward(call: MoDACall, upstream: Upstream) -> tuple[Tensor, Tensor, Tensor]:
     from flash_attn.cute.interface import _flash_attn_bwd
 
-    out, lse, dout, dlse = upstream
+    out, lse, dout, dlse, *_ = upstream
     inputs = [*(vendor.aligned(x) for x in (call.q, call.k, call.v, out, dout)), lse]
     dlse = None if dlse is None else dlse.clone(memory_format=torch.contiguous_format)
     if call.cu_seqlens_q is None:

@@ -18,6 +18,6 @@ def _backward(call: MoDACall, upstream: Upstream) -> tuple[Tensor, Tensor, Tenso
     return sequence.backward(call, upstream)
 
 
-_SUPPORTS = ("softcap", "sinks", "key_mask", "first_key", "block_table", "partial")
+_SUPPORTS = ("softcap", "key_mask", "first_key", "block_table", "partial", "dropout_p")
 ENGINE = split.Engine(_forward, _backward, split.triton_objections, fuses=True, supports=_SUPPORTS)
 BACKEND = split.backend("triton", ENGINE)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from moda_backends.moda.kernels import eight_bit, overlap
+from moda_backends.moda.kernels import dropout, eight_bit, gate, overlap
 from moda_backends.triton_common import softmax
 from moda_backends.triton_common.softmax import LOG2_E
 from moda_backends.triton_common.views import (
@@ -54,6 +54,7 @@ class Inputs(NamedTuple):
     bias: Any
     cu_seqlens: Any
     cap: Any  # of the base-2 logits
+    dropout: Any
 
 
 class Results(NamedTuple):
@@ -66,6 +67,8 @@ class Results(NamedTuple):
     lse: Any
     sequence_lse: Any
     partial_out: Any
+    gate: Any
+    shift: Any  # for the gate's backward, if one may follow
 
 
 class Grads(NamedTuple):
@@ -235,6 +238,28 @@ def _logits(
 
 
 @triton.jit
+def _kept(inputs: Inputs, rows: _Rows, start: tl.tensor, c: Config) -> tl.tensor:
+    """What dropout multiplies a tile's weights by."""
+    slot = (start + tl.arange(0, c.KEYS)) // c.PACK
+    row_key = dropout.row_keys(inputs.dropout, rows.index)
+    return dropout.factors(inputs.dropout, row_key[:, None], -1 - slot[None, :])
+
+
+@triton.jit
+def _sequence_part(
+    to: Results, place: _Chunk, rows: _Rows, c: Config
+) -> tuple[tl.tensor, tl.tensor]:
+    row_lse = tl.load(to.sequence_lse + rows.index, mask=rows.live, other=float("-inf"))
+    if to.partial_out is None:
+        before = _load_rows(to.out, place, rows, c.V_DIM)
+    else:
+        empty = tl.abs(row_lse) == float("inf")
+        row_lse = tl.where(empty, float("-inf"), row_lse)
+        before = tl.where(empty[:, None], 0.0, _load_rows(to.partial_out, place, rows, c.V_DIM))
+    return before, row_lse
+
+
+@triton.jit
 def _forward(job: tl.tensor, to: Results, inputs: Inputs, sizes: _Sizes, c: Config) -> None:
     place = _chunk(job, inputs, sizes, c)
     rows = _rows(place, job % sizes.row_tiles, sizes, c)
@@ -244,24 +269,27 @@ def _forward(job: tl.tensor, to: Results, inputs: Inputs, sizes: _Sizes, c: Conf
     if to.sequence_lse is None:
         row_max, total, acc = softmax.start(c.ROWS, padded(c.V_DIM))
     else:
-        row_lse = tl.load(to.sequence_lse + rows.index, mask=rows.live, other=float("-inf"))
-        if to.partial_out is None:
-            before = _load_rows(to.out, place, rows, c.V_DIM)
-        else:
-            empty = tl.abs(row_lse) == float("inf")
-            row_lse = tl.where(empty, float("-inf"), row_lse)
-            before = tl.where(empty[:, None], 0.0, _load_rows(to.partial_out, place, rows, c.V_DIM))
+        before, row_lse = _sequence_part(to, place, rows, c)
         row_max, total, acc = softmax.resume(before, row_lse)
         acc *= 1.0 / unit
 
     for start in range(0, place.used * place.slots, c.KEYS):
         tile = _load_slots(inputs, place, start, c)
         logits, _ = _logits(queries, tile, inputs, place, rows, sizes.scale, c)
+        v_scale = tile.v_scale * gain
+        if inputs.dropout is not None:
+            v_scale = v_scale * _kept(inputs, rows, start, c)
         row_max, total, acc = softmax.step(
-            row_max, total, acc, logits, 1.0, tile.vals, c.PRECISION, tile.v_scale * gain
+            row_max, total, acc, logits, 1.0, tile.vals, c.PRECISION, v_scale
         )
 
     result, row_lse = softmax.finish(row_max, total, acc * unit)
+    if to.gate is not None:
+        before, _lse = _sequence_part(to, place, rows, c)  # again, which spares the loop registers
+        result, shift = gate.applied(result, before, to.gate, rows.head, rows.live)
+        if to.shift is not None:
+            shifts = row_pointers(to.shift, place.batch, rows.token, rows.head)
+            store_tile(to.shift, shifts, rows.owned, shift, c.V_DIM)
     pointers = row_pointers(to.out, place.batch, rows.token, rows.head)
     store_tile(to.out, pointers, rows.owned, result, c.V_DIM)
     tl.store(to.lse + rows.index, row_lse, mask=rows.owned)
@@ -278,10 +306,17 @@ def _upstream(grads: Grads, q: View, place: _Chunk, rows: _Rows, c: Config) -> _
 
 @triton.jit
 def _gradient(
-    up: _Upstream, logits: tl.tensor, tile: _Tile, c: Config
+    up: _Upstream, logits: tl.tensor, tile: _Tile, inputs: Inputs, rows: _Rows, c: Config
 ) -> tuple[tl.tensor, tl.tensor]:
+    """Returns the weights that the values had, and the logits' gradient."""
     dweights = _products(up.dresults, tile.vals, tile.v_scale, c)
-    return softmax.gradient(logits, up.lse[:, None], dweights, up.delta[:, None])
+    if inputs.dropout is not None:
+        kept = _kept(inputs, rows, tile.start, c)
+        dweights *= kept
+    weights, dlogits = softmax.gradient(logits, up.lse[:, None], dweights, up.delta[:, None])
+    if inputs.dropout is not None:
+        weights *= kept
+    return weights, dlogits
 
 
 @triton.jit
@@ -350,7 +385,7 @@ def _backward(
     for start in range(0, place.length * place.slots, c.KEYS):
         tile = _load_slots(inputs, place, start, c)
         logits, slopes = _logits(up.queries, tile, inputs, place, rows, scale, c)
-        weights, dlogits = _gradient(up, logits, tile, c)
+        weights, dlogits = _gradient(up, logits, tile, inputs, rows, c)
         dcapped, dlogits = dlogits, dlogits * slopes
         scaled = (dlogits * (tile.k_scale * gain)).to(tile.keys.dtype)
         dqueries = tl.dot(scaled, tile.keys, dqueries, input_precision=c.PRECISION)
@@ -366,7 +401,7 @@ def _backward(
                 others = _rows(place, (row_tile + turn) % sizes.row_tiles, sizes, c)
                 more = _upstream(grads, inputs.q, place, others, c)
                 logits, slopes = _logits(more.queries, tile, inputs, place, others, scale, c)
-                weights, dlogits = _gradient(more, logits, tile, c)
+                weights, dlogits = _gradient(more, logits, tile, inputs, others, c)
                 dkeys += _over_rows(dlogits * slopes, more.queries, c)
                 dvalues += _over_rows(weights, more.dresults, c)
             owned = tl.arange(0, c.KEYS) < place.length * place.slots - start

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from moda_backends.moda.kernels.gate import applied
 from moda_backends.triton_common import softmax
 from moda_backends.triton_common.softmax import LOG2_E
 from moda_backends.triton_common.views import View, load_tile, lse_index, row_pointers, store_tile
@@ -47,6 +48,8 @@ def merge(
     sequence_lse: tl.tensor,
     depth_out: View,
     depth_lse: tl.tensor,
+    gate: tl.tensor,
+    shift: View,
     count: tl.tensor,
     tokens: tl.tensor,
     heads: tl.tensor,
@@ -67,11 +70,16 @@ def merge(
     row_max = tl.maximum(tl.maximum(first, second), softmax.LOWEST_MAX)
     first, second = tl.exp2(first - row_max), tl.exp2(second - row_max)
     rows = row_pointers(out, batch, token, head)
-    acc = load_tile(out, rows, live, V_DIM) * first[:, None]
+    before = load_tile(out, rows, live, V_DIM)
+    acc = before * first[:, None]
     acc += (
         load_tile(depth_out, row_pointers(depth_out, batch, token, head), live, V_DIM)
         * second[:, None]
     )
     result, row_lse = softmax.finish(row_max, first + second, acc)
+    if gate is not None:
+        result, shifts = applied(result, before, gate, head, live)
+        if shift is not None:
+            store_tile(shift, row_pointers(shift, batch, token, head), live, shifts, V_DIM)
     store_tile(out, rows, live, result, V_DIM)
     tl.store(lse + index, row_lse, mask=live)

@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from moda_backends.moda.kernels import fused_depth, masks, pages
+from moda_backends.moda.kernels.dropout import Dropout, factors, row_keys
 from moda_backends.triton_common import softmax
 from moda_backends.triton_common.bounds import Limits, hide, key_range, locate, query_range, share
 from moda_backends.triton_common.softmax import LOG2_E
@@ -80,6 +81,7 @@ def forward(
     key_mask: tl.tensor,
     first_key: tl.tensor,
     cap: tl.tensor,
+    dropout: Dropout,
     scale: tl.tensor,
     DIM: tl.constexpr,
     V_DIM: tl.constexpr,
@@ -114,6 +116,8 @@ def forward(
         start = tl.maximum(start, tl.min(firsts))
     start, stop = share(start, stop, job % parts, parts, KEYS)
     row_max, total, acc = softmax.start(ROWS, padded(V_DIM))
+    if dropout is not None:
+        row_key = row_keys(dropout, lse_index(span.batch, token, head, q_total, kv_heads * group))
     if block_table is not None:
         table = pages.Table(block_table + offset(span.number, table_stride), stop, all_pages)
         page = pages.look_up(table, start + key_steps, PAGE)
@@ -141,8 +145,9 @@ def forward(
             logits = masks.where(shown[None, :], logits)
         if first_key is not None:
             logits = masks.where(key + key_steps[None, :] >= firsts[:, None], logits)
+        kept = None if dropout is None else factors(dropout, row_key[:, None], key + key_steps)
         row_max, total, acc = softmax.step(
-            row_max, total, acc, logits, scale * LOG2_E, values, PRECISION
+            row_max, total, acc, logits, scale * LOG2_E, values, PRECISION, kept
         )
     if block_table is not None:
         total = tl.where(only_if(live, intact == 0), float("nan"), total)
@@ -217,6 +222,7 @@ def backward_queries(
     key_mask: tl.tensor,
     first_key: tl.tensor,
     cap: tl.tensor,
+    dropout: Dropout,
     scale: tl.tensor,
     DIM: tl.constexpr,
     V_DIM: tl.constexpr,
@@ -243,6 +249,8 @@ def backward_queries(
     dresults = load_tile(dout, row_pointers(dout, batch, token, head), live, V_DIM)
     index = lse_index(batch, token, head, q_total, heads)
     row_lse, delta = softmax.row_terms(results, dresults, lse, dlse, index, live)
+    if dropout is not None:
+        row_key = row_keys(dropout, index)
     index = _terms_index(batch, token, head, q_total, heads, TERM_HEADS)
     tl.store(terms + index, row_lse, mask=live)
     tl.store(terms + index + 1, delta, mask=live)
@@ -270,6 +278,8 @@ def backward_queries(
         if first_key is not None:
             logits = masks.where(key + key_steps[None, :] >= firsts[:, None], logits)
         dweights = tl.dot(dresults, tl.trans(values), input_precision=PRECISION)
+        if dropout is not None:
+            dweights *= factors(dropout, row_key[:, None], key + key_steps)
         _, dlogits = softmax.gradient(
             logits * (scale * LOG2_E), row_lse[:, None], dweights, delta[:, None]
         )
@@ -310,6 +320,7 @@ def backward_keys(
     key_mask: tl.tensor,
     first_key: tl.tensor,
     cap: tl.tensor,
+    dropout: Dropout,
     scale: tl.tensor,
     DIM: tl.constexpr,
     V_DIM: tl.constexpr,
@@ -373,11 +384,17 @@ def backward_keys(
         if first_key is not None:
             logits = masks.where(key[:, None] >= firsts[None, :], logits)
         dweights = tl.dot(values, tl.trans(dresults), input_precision=PRECISION)
+        if dropout is not None:
+            index = lse_index(batch, token + steps, head + member, q_total, heads)
+            kept = factors(dropout, row_keys(dropout, index)[None, :], key[:, None])
+            dweights *= kept
         weights, dlogits = softmax.gradient(
             logits * (scale * LOG2_E), row_lse[None, :], dweights, delta[None, :]
         )
         if cap is not None:
             dlogits *= slopes
+        if dropout is not None:
+            weights *= kept
         dvalues = tl.dot(weights.to(keys.dtype), dresults, dvalues, input_precision=PRECISION)
         dkeys = tl.dot(dlogits.to(keys.dtype), queries, dkeys, input_precision=PRECISION)
 

@@ -9,7 +9,7 @@ from moda_backends.triton_common.views import View, load_tile, lse_index, row_po
 
 
 @triton.jit
-def _rows(
+def rows_of(
     count: tl.tensor, tokens: tl.tensor, heads: tl.tensor, ROWS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """Each row's sample, token and head, and whether it exists."""
@@ -22,7 +22,7 @@ def forward(
     out: View, lse: tl.tensor, sinks: tl.tensor, offsets: tl.tensor, sequences: tl.tensor,
     count: tl.tensor, tokens: tl.tensor, heads: tl.tensor, V_DIM: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
-    batch, token, head, live = _rows(count, tokens, heads, ROWS)
+    batch, token, head, live = rows_of(count, tokens, heads, ROWS)
     if offsets is not None:  # Rows outside every sequence stay empty.
         live &= token < tl.load(offsets + sequences)
     index, rows = (
@@ -46,7 +46,7 @@ def backward(
     out: View, lse: tl.tensor, sinks: tl.tensor, dout: View, dlse: tl.tensor, shares: tl.tensor,
     count: tl.tensor, tokens: tl.tensor, heads: tl.tensor, V_DIM: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
-    batch, token, head, live = _rows(count, tokens, heads, ROWS)
+    batch, token, head, live = rows_of(count, tokens, heads, ROWS)
     index = lse_index(batch, token, head, tokens, heads)
     results = load_tile(out, row_pointers(out, batch, token, head), live, V_DIM)
     dresults = load_tile(dout, row_pointers(dout, batch, token, head), live, V_DIM)

@@ -11,12 +11,15 @@ from moda_backends.core.backend import Backend
 from moda_backends.core.gpu import describe
 from moda_backends.moda.call import MoDACall, MoDAResult, Passes
 from moda_backends.moda.operator import MoDA
-from moda_backends.moda.pytorch import chunked
+from moda_backends.moda.pytorch import dense, gated
 from moda_backends.moda.pytorch.visibility import is_static
 
-_SUPPORTS = ("softcap", "sinks", "key_mask", "first_key", "block_table", "partial")
-_PASSES = Passes(chunked.forward, chunked.backward)
-_run_in_chunks = MoDA("torch", _PASSES)
+_SUPPORTS = (
+    "softcap", "sinks", "key_mask", "first_key", "block_table", "partial",
+    "depth_gate", "dropout_p",
+)  # fmt: skip
+_PASSES = Passes(gated.forward, gated.backward)
+_run_in_chunks = MoDA("torch", _PASSES).run
 
 
 @private.constant
@@ -35,6 +38,7 @@ def _suits_sdpa(call: MoDACall) -> bool:
     q, k, v = call.q, call.k, call.v
     plain = call.depth_k is None and call.depth_bias is None and call.window is None
     plain = plain and call.softcap is None and call.sinks is None
+    plain = plain and call.depth_gate is None and call.dropout_p is None
     # SDPA aligns its causal mask to the first key, and we to the last.
     same_mask = not call.causal or q.shape[1] in (1, k.shape[1])
     same_size = q.shape[3] == v.shape[3] and q.numel() > 0 and k.numel() > 0
@@ -68,6 +72,9 @@ def _sdpa(call: MoDACall) -> Tensor:
 
 
 def _run(call: MoDACall) -> MoDAResult:
+    if private.is_exporting():
+        with autocast.off(call.q.device):
+            return dense.attend(call)
     return (_sdpa(call), None) if _suits_sdpa(call) else _run_in_chunks(call)
 
 

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from moda_backends.core.tensors import CPU_LOGITS, GPU_LOGITS
 from moda_backends.moda.call import DepthGrads, MoDACall, Upstream, empty_grads, empty_results
+from moda_backends.moda.pytorch import dropout
 from moda_backends.moda.pytorch.pages import unpaged, without_spare_room
 from moda_backends.moda.pytorch.visibility import is_static, visibility
 
@@ -153,6 +154,19 @@ class _Problem:
             self._bias_and_hide_slots(logits[..., -slots:], chunk)
         return logits, slopes
 
+    def kept(self, chunk: _Chunk, columns: int) -> Tensor | None:
+        """What dropout multiplies the chunk's weights by."""
+        call, device = self.call, self.k.device
+        if call.dropout_p is None or call.dropout_seed is None:
+            return None
+        batch, heads, tokens = call.lse_shape
+        row = torch.arange(batch * heads, device=device).view(batch, -1, 1, self.group) * tokens
+        row = row + torch.arange(chunk.tokens.start, chunk.tokens.stop, device=device)[:, None]
+        key = torch.arange(chunk.keys.start, chunk.keys.stop, device=device)
+        column = torch.cat([key, -1 - torch.arange(columns - len(key), device=device)])
+        row = row.flatten(2)[..., None]
+        return dropout.factors(call.dropout_p, call.dropout_seed, row, column, self.dtype)
+
     def sinks(self, chunk: _Chunk) -> Tensor:
         """Each row's, in base 2. Rows outside every sequence have none."""
         assert self.call.sinks is not None
@@ -202,6 +216,8 @@ def forward(call: MoDACall) -> tuple[Tensor, Tensor]:
             before = before * total
         weights = logits.sub_(row_max).exp2_()
         total += weights.sum(-1, keepdim=True)
+        if (kept := problem.kept(chunk, weights.shape[3])) is not None:
+            weights *= kept
 
         values = problem.v[:, :, chunk.keys]
         acc = weights[..., : values.shape[2]] @ values
@@ -242,27 +258,33 @@ def backward(
             dsinks -= shares.unflatten(2, (-1, problem.group)).sum((0, 2, 4))
 
         keys, values = problem.k[:, :, chunk.keys], problem.v[:, :, chunk.keys]
-        sequence_weights = weights[..., : keys.shape[2]]
-        dlogits = scratch.product(dout, values.mT).sub_(delta).mul_(sequence_weights)
+        kept, count = problem.kept(chunk, weights.shape[3]), keys.shape[2]
+        dropped = weights if kept is None else weights * kept
+        dlogits = scratch.product(dout, values.mT)
+        dlogits = dlogits if kept is None else dlogits.mul_(kept[..., :count])
+        dlogits.sub_(delta).mul_(weights[..., :count])
         if slopes is not None:
-            dlogits *= slopes[..., : keys.shape[2]]
+            dlogits *= slopes[..., :count]
         dqueries = dlogits @ keys
         dkeys[..., chunk.keys].add_(q.mT @ dlogits)
-        dvalues[..., chunk.keys].add_(dout.mT @ sequence_weights)
+        dvalues[..., chunk.keys].add_(dout.mT @ dropped[..., :count])
 
         if depth_k is not None and depth_v is not None:
-            q, dout, delta, weights = (
+            q, dout, delta, weights, dropped = (
                 problem.by_depth_chunk(rows, chunk)
-                for rows in (q, dout, delta, weights[..., keys.shape[2] :])
+                for rows in (q, dout, delta, weights[..., count:], dropped[..., count:])
             )
-            dlogits = (dout @ depth_v.mT).sub_(delta).mul_(weights)
+            dlogits = dout @ depth_v.mT
+            if kept is not None:
+                dlogits *= problem.by_depth_chunk(kept[..., count:], chunk)
+            dlogits.sub_(delta).mul_(weights)
             dbias += dlogits.unflatten(3, (-1, problem.group)).sum((0, 2, 3, 5))
             if slopes is not None:
-                dlogits *= problem.by_depth_chunk(slopes[..., keys.shape[2] :], chunk)
+                dlogits *= problem.by_depth_chunk(slopes[..., count:], chunk)
             dqueries += (dlogits @ depth_k).flatten(2, 3)
             if depth_grads.keys is not None and depth_grads.values is not None:
                 problem.write_slots(depth_grads.keys, chunk, (dlogits * call.scale).mT @ q)
-                problem.write_slots(depth_grads.values, chunk, weights.mT @ dout)
+                problem.write_slots(depth_grads.values, chunk, dropped.mT @ dout)
         problem.write_rows(dq, chunk, dqueries * call.scale)
 
     for target, grad in ((depth_grads.bias, dbias), (depth_grads.sinks, dsinks)):
