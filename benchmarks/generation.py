@@ -42,8 +42,8 @@ def _models(device: str) -> dict[str, Any]:
         ours = build(MoDAConfig(**SHAPE, eos_token_id=None, depth_bias=DEPTH_BIAS)).eval()
     converted = add_depth(copy.deepcopy(llama), input_ids=_prompts(1, device))
     for name, parameter in converted.named_parameters():
-        if name.endswith("depth_bias"):
-            parameter.detach().fill_(DEPTH_BIAS)
+        if name.endswith(("depth_bias", "depth_gate")):
+            parameter.detach().fill_(DEPTH_BIAS if name.endswith("bias") else 0.5)
     return {"Llama": llama, "MoDA": ours, "add_depth": converted}
 
 

@@ -2,7 +2,6 @@
 
 import hashlib
 import math
-import re
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import (
-    AutoConfig,
     AutoModelForCausalLM,
     AutoTokenizer,
     Trainer,
@@ -25,15 +23,11 @@ from moda_dispatch.nn import record_depth_share
 
 BATCH, CONTEXT, HELD_OUT_ROWS = 2, 128, 8
 EVALUATE_EVERY = 20
-PULL_HELP = "added to every depth bias in each step; a head that depth hurts can push back"
 
 
 def load(name: str) -> tuple[Any, Any]:
-    """Returns the tokenizer and the model, less the attention dropout that MoDA lacks."""
     try:
-        config = AutoConfig.from_pretrained(name)
-        config.update({x: 0.0 for x in config.to_dict() if re.match("att.*drop", x)})
-        model = AutoModelForCausalLM.from_pretrained(name, config=config, dtype=torch.float32)
+        model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
         return AutoTokenizer.from_pretrained(name), model
     except Exception as error:  # The readers of damaged files share no narrower class.
         raise SystemExit(f"cannot load the model {name}: {error}") from None
@@ -49,39 +43,24 @@ def convert(model: Any) -> Any:
 
 @torch.no_grad()
 def evaluate(model: Any, rows: Tensor) -> dict[str, Any]:
-    """The loss, and each layer's share of attention on depth."""
+    """The loss, and each layer's share of attention on depth, whose gate may be negative."""
     rows = rows.to(model.device)
     with record_depth_share(model.eval()) as shares:
         loss = float(model(rows, labels=rows, use_cache=False).loss)
-    return {"held_out_loss": loss, "shares": [float(share.mean()) for share in shares]}
-
-
-def depth_biases(model: Any) -> list[Tensor]:
-    return [x for name, x in model.named_parameters() if name.endswith("depth_bias")]
-
-
-def optimizer_for(model: Any) -> torch.optim.Optimizer:
-    weights = [x for name, x in model.named_parameters() if not name.endswith("depth_bias")]
-    # The biases have far to go, on gradients that start as small as their share of attention.
-    fast = {"params": depth_biases(model), "lr": 0.4, "eps": 1e-20, "betas": (0.8, 0.8)}
-    groups: list[dict[str, Any]] = [{"params": weights}, fast]
-    return torch.optim.Adam(groups, lr=1e-4, fused=True)
+    return {"held_out_loss": loss, "shares": [float(share.abs().mean()) for share in shares]}
 
 
 class Depth(TrainerCallback):
-    """Pulls attention onto depth, and keeps its figures in the log, which checkpoints hold."""
+    """Keeps the held-out loss and the shares on depth in the log, which checkpoints hold."""
 
-    def __init__(self, pull: float, held_out: Tensor, start: dict[str, Any]) -> None:
-        self.pull, self.held_out, self.start = pull, held_out, start
+    def __init__(self, held_out: Tensor, start: dict[str, Any]) -> None:
+        self.held_out, self.start = held_out, start
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if not state.log_history:
             state.log_history.append(self.start)
 
     def on_step_end(self, args: Any, state: Any, control: Any, model: Any, **_: Any) -> None:
-        # With almost no attention on depth, the gradient alone says little about its use.
-        for bias in depth_biases(model)[1:]:
-            bias.detach().add_(self.pull)
         if (state.max_steps - state.global_step) % EVALUATE_EVERY == 0:
             state.log_history.append({"step": state.global_step, **evaluate(model, self.held_out)})
             control.should_save = True
@@ -109,18 +88,17 @@ def arguments() -> Namespace:
     add = parser.add_argument
     add("text", nargs="?", type=Path, help=text.TEXT_HELP)
     add("--model", default="HuggingFaceTB/SmolLM2-135M", help="any family's name or folder")
-    add("--pull", type=report.within(float, -100, 100), default=0.15, help=PULL_HELP)
+    add("--no-depth", action="store_true", help="the same fine-tune of the original, to compare")
     add("--resume", action="store_true", help="go on from the last checkpoint")
     return parser.parse_args()
 
 
 def main() -> None:
     args = arguments()
-    torch.set_flush_denormal(True)  # Tiny shares of attention are otherwise slow on a CPU.
     words = text.decode(text.read_bytes(args.text), args.text)
     report.prepare(args.out / "llama")
     folder = args.out / "llama-checkpoints"
-    start = {"model": args.model, "seed": args.seed, "pull": args.pull}
+    start = {"model": args.model, "seed": args.seed, "kind of depth": not args.no_depth}
     start["text"] = hashlib.sha256(words.encode()).hexdigest()
     checkpoint = checkpoint_to_resume(folder, args, start)
     tokenizer, model = load(str(checkpoint or args.model))
@@ -133,28 +111,28 @@ def main() -> None:
 
     if checkpoint is None:
         start["original_loss"] = evaluate(model, held_out)["held_out_loss"]
-        start |= {"step": 0, **evaluate(convert(model), held_out)}
+        start |= {"step": 0, **evaluate(model if args.no_depth else convert(model), held_out)}
         perplexities = (math.exp(start[name]) for name in ("original_loss", "held_out_loss"))
-        print("perplexity: original {:.4f}, with depth {:.4f}".format(*perplexities))
+        print("perplexity: original {:.4f}, before fine-tuning {:.4f}".format(*perplexities))
     settings = TrainingArguments(
         folder / trainer_checkpoints.UNFINISHED, max_steps=args.steps, seed=args.seed,
-        per_device_train_batch_size=BATCH, lr_scheduler_type="constant", max_grad_norm=0,
+        per_device_train_batch_size=BATCH, learning_rate=1e-4, lr_scheduler_type="constant",
         save_strategy="no", dataloader_pin_memory=False, report_to=[],
     )  # fmt: skip
     trainer = Trainer(
         model, settings, train_dataset=[{"input_ids": x, "labels": x} for x in seen],
         processing_class=tokenizer, data_collator=default_data_collator,
-        optimizers=(optimizer_for(model), None),
-        callbacks=[Depth(args.pull, held_out, start), trainer_checkpoints.Tidy(folder)],
+        callbacks=[Depth(held_out, start), trainer_checkpoints.Tidy(folder)],
     )  # fmt: skip
     trainer.train(checkpoint and str(checkpoint))
 
     first, *_, last = log = [x for x in trainer.state.log_history if "held_out_loss" in x]
     print(f"perplexity after fine-tuning: {math.exp(last['held_out_loss']):.4f}")
-    means = [sum(each["shares"]) / len(each["shares"]) for each in (first, last)]
+    means = [sum(each["shares"]) / max(len(each["shares"]), 1) for each in (first, last)]
     print("mean share of attention on depth: {:.2g} before, {:.2g} after".format(*means))
     print(f"the model is in {folder / f'checkpoint-{args.steps}'}")
-    curves = {"MoDA copy": {each["step"]: each["held_out_loss"] for each in log}}
+    curve = {each["step"]: each["held_out_loss"] for each in log}
+    curves = {"no depth" if args.no_depth else "MoDA copy": curve}
     shares = {"before fine-tuning": first["shares"], "after": last["shares"]}
     report.save(args.out / "llama", curves, shares, original_loss=first["original_loss"])
 

@@ -34,7 +34,7 @@ def _whole_ones(folder: Path) -> list[Checkpoint]:
         try:
             state = json.loads((path / _STATE).read_bytes())
             settings = state["log_history"][0]
-            if state["global_step"] == step and "pull" in settings:  # not a copy, or a stranger
+            if state["global_step"] == step and "original_loss" in settings:  # ours, and no copy
                 found.append(Checkpoint(path, step, step >= state["max_steps"], settings))
         except (OSError, ValueError, LookupError, TypeError):
             continue

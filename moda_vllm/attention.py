@@ -1,6 +1,7 @@
 """vLLM's attention layer, with depth."""
 
 import os
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -34,7 +35,7 @@ class DepthAttention(Attention):
 
     def __init__(
         self, heads: int, kv_heads: int, head_size: int, window: int | None, live_slots: int,
-        has_bias: bool, prefix: str,
+        per_head: Collection[str], prefix: str,
     ) -> None:  # fmt: skip
         backend = choose_backend(head_size, torch.get_default_dtype())
         # With the cache's settings, a layer that has no window would take the model's.
@@ -43,10 +44,10 @@ class DepthAttention(Attention):
             prefix=prefix, attn_backend=backend,
         )  # fmt: skip
         self.live_slots = live_slots
-        self.depth_bias = None
-        if has_bias:
-            self.depth_bias = torch.nn.Parameter(torch.empty(heads, dtype=torch.float32), False)
-            vars(self.depth_bias)["weight_loader"] = sharded_weight_loader(0)
+        self.depth_bias = self.depth_gate = None
+        for name in per_head:
+            setattr(self, name, x := torch.nn.Parameter(torch.empty(heads).float(), False))
+            vars(x)["weight_loader"] = sharded_weight_loader(0)
 
     def depth(self, slots: Tensor, tokens: int) -> tuple[Tensor, ...]:
         """This layer's depth_k and depth_v."""

@@ -5,6 +5,7 @@ from typing import Any, Literal, NamedTuple
 from vllm.model_executor.models.utils import WeightsMapper
 
 from moda_dispatch import arguments
+from moda_dispatch.nn.attention import PER_HEAD
 
 
 class Design(NamedTuple):
@@ -12,11 +13,17 @@ class Design(NamedTuple):
     qk_norm: Literal["each head", "all heads"] | None = None
     ffn_slot: bool = False
     rotate_depth: bool = True
-    has_depth_bias: bool = True
+    per_head: tuple[str, ...] = ()  # the names of depth's parameters
     ffn_bias: bool = False
 
 
 def design_of(config: Any) -> Design:
+    has_bias = config.model_type != "moda" or config.depth_bias is not None
+    names = ("depth_bias",) * has_bias + ("depth_gate",) * (config.depth_gate is not None)
+    return _of_family(config)._replace(per_head=names)
+
+
+def _of_family(config: Any) -> Design:
     if config.model_type == "qwen3":
         return Design(qk_norm="each head")
     if config.model_type == "olmo2":
@@ -28,8 +35,7 @@ def design_of(config: Any) -> Design:
         "each head" if config.qk_norm else None,
         config.ffn_slot,
         config.rotate_depth,
-        config.depth_bias is not None,
-        config.mlp_bias,
+        ffn_bias=config.mlp_bias,
     )
 
 
@@ -50,7 +56,9 @@ def weight_names(config: Any) -> Any:
     if config.model_type == "olmo2":
         norms = ("post_attention_layernorm", "post_feedforward_layernorm")
     renamed = dict(zip(norms, ("attention_norm", "ffn_norm"), strict=True))
-    renamed |= {".self_attn.": ".attention.", ".mlp.": ".ffn.", ".depth_bias": ".attn.depth_bias"}
+    renamed |= {".self_attn.": ".attention.", ".mlp.": ".ffn."}
+    for name in PER_HEAD:  # Under PEFT each is inside a module of its own name, which TRL sends.
+        renamed |= {f".{name}.{name}": f".{name}", f".{name}": f".attn.{name}"}
     stacked: dict[str, tuple[str, Any]] = {f".{x}_proj": (".qkv_proj", x) for x in "qkv"}
     stacked |= {".gate_proj": (".gate_up_proj", 0), ".up_proj": (".gate_up_proj", 1)}
     return WeightsMapper(orig_to_new_substr=renamed, orig_to_new_stacked=stacked)

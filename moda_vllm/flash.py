@@ -37,6 +37,7 @@ class Impl(FlashAttentionImpl):
         )[1]  # fmt: skip
         if layer.live_slots:
             options = {"scale": self.scale, "depth_bias": layer.depth_bias}
+            options["depth_gate"] = layer.depth_gate
             call = checks.depth_call(q, *layer.depth(slots, tokens), partial=(out, lse), **options)
             # This is `depth_attention`, but in place, which spares a copy into vLLM's output.
             merged_lse = torch.empty(call.lse_shape, dtype=lse.dtype, device=lse.device)

@@ -95,7 +95,7 @@ class SelfAttention(nn.Module):
         self.rotate_depth = design.rotate_depth
         self.write = SlotWriter(self.slot, config) if index in listed else None
         self.attn = DepthAttention(
-            heads, kv_heads, size, window_of(config, index), self.slot, design.has_depth_bias,
+            heads, kv_heads, size, window_of(config, index), self.slot, design.per_head,
             f"{prefix}.attn",
         )  # fmt: skip
 

@@ -65,7 +65,7 @@ class Impl(AttentionImpl):
         output[: step.tokens] = moda_attention_varlen(
             q[: step.tokens], k, v, *layer.depth(slots, step.tokens), cu_seqlens_q=step.cu_seqlens,
             block_table=step.block_table, kv_end=step.kv_end, scale=self.scale, window=self.window,
-            depth_bias=layer.depth_bias,
+            depth_bias=layer.depth_bias, depth_gate=layer.depth_gate,
         )  # fmt: skip
         return output
 

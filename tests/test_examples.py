@@ -107,8 +107,6 @@ def test_the_llama_example_refuses_a_binary_file():
         (language_model, "--seed=one"),
         (language_model, "--steps=0"),
         (language_model, f"--steps={2**64}"),
-        (llama, "--pull=nan"),
-        (llama, "--pull=1e39"),
     ],
 )
 def test_bad_numbers(example, argument, monkeypatch, tmp_path, capsys):
@@ -189,6 +187,13 @@ def test_llama(tiny_llama, monkeypatch, tmp_path):
     report = run(llama, monkeypatch, tmp_path / "out", tmp_path / "text", *options)
     curve = report["held-out loss"]["MoDA copy"]
     assert curve["2"] < curve["0"] == pytest.approx(report["original_loss"], abs=1e-3)
+
+
+def test_the_same_fine_tune_with_no_depth(fine_tune):
+    (ours,), (stock,) = (
+        fine_tune(*options)["held-out loss"].values() for options in (["a"], ["b", "--no-depth"])
+    )
+    assert ours["0"] == pytest.approx(stock["0"], abs=1e-5) and ours["4"] != stock["4"] < stock["0"]
 
 
 @pytest.fixture

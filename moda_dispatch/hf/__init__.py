@@ -9,6 +9,7 @@ except ModuleNotFoundError as error:
 
 from transformers.models.auto import modeling_auto
 
+from moda_dispatch.hf import adapters, patches
 from moda_dispatch.hf.convert import from_llama
 from moda_dispatch.hf.converted import ConvertedConfig, with_depth
 from moda_dispatch.hf.in_place import add_depth
@@ -19,6 +20,8 @@ from moda_dispatch.hf.model import (
     MoDAModel,
 )
 
+patches.apply()
+adapters.apply(MoDAConfig.model_type)
 for _config in (MoDAConfig, ConvertedConfig):  # In vLLM, these replace stand-ins.
     transformers.AutoConfig.register(_config.model_type, _config, exist_ok=True)
 for _auto, _names, _model in (

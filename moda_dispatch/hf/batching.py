@@ -78,6 +78,8 @@ def manager(model: Any, make: Callable[..., Any], generation_config: Any, config
             "continuous batching of a MoDA model needs transformers 5.25 or later, "
             f"got {transformers.__version__}"
         )
+    if getattr(model.config.get_text_config(), "attention_chunk_size", None):
+        raise NotImplementedError("continuous batching makes no mask for attention in chunks")
     # The manager allows a block table only to flash-attn itself, and warns if it is asked for one.
     pages = None if config is None else config.max_blocks_per_request
     if pages is not None:

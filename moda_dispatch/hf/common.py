@@ -5,11 +5,14 @@ import sys
 from pathlib import Path
 from typing import Any, ClassVar
 
+import torch
 import torch.nn.functional as F
+from torch import Tensor
 from torch.utils.checkpoint import checkpoint
+from transformers import initialization
 
 from moda_dispatch import arguments
-from moda_dispatch.hf import adapters, attention, batching, inputs, masks
+from moda_dispatch.hf import attention, batching, inputs, masks
 
 _SOURCE = '''"""Opens this model with the moda_dispatch package, which must be installed."""
 
@@ -67,11 +70,20 @@ def _keeping_the_stream(offloading: Any, layer: Any, *args: Any) -> Any:
     return offloading(lambda *x: layer(*x, *args[1:]), *args[:1])
 
 
+def start_gate(gate: Tensor, value: float) -> None:
+    """Rounded towards 0, since it is a bound. A checkpoint's own gate is left alone."""
+    rounded = torch.tensor(value, dtype=gate.dtype, device="cpu")
+    if abs(rounded.item()) > abs(value):
+        rounded = rounded.nextafter(torch.zeros_like(rounded))
+    initialization.constant_(gate, rounded.item())
+
+
 class CommonToModels:
     def save_pretrained(self: Any, *args: Any, **kwargs: Any) -> Any:
         for module in self.modules():
             if hasattr(type(module), "_moda_slot_layers"):
                 inputs.require_slot_layers_as_built(module)
+                module._describe_layers()  # They may have been added to, or copied.
         return super().save_pretrained(*args, **kwargs)  # type: ignore[misc]
 
     def _set_gradient_checkpointing(
@@ -103,14 +115,3 @@ class CommonToModels:
         stock = super().init_continuous_batching  # type: ignore[misc]
         settings = generation_config, continuous_batching_config
         return batching.manager(self, lambda *x: stock(*x, *args, **kwargs), *settings)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        """PEFT offers models no hook, but it sets this name last and deletes it on unloading."""
-        super().__setattr__(name, value)
-        if name == "peft_config":
-            adapters.adapt_depth_biases(self, value)
-
-    def __delattr__(self, name: str) -> None:
-        super().__delattr__(name)
-        if name == "peft_config":
-            adapters.restore_depth_biases(self)

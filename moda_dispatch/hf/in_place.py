@@ -9,15 +9,17 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import AttentionInterface, PreTrainedModel
 
-from moda_dispatch.hf import calibration, converted, layers
+from moda_dispatch.hf import comparison, converted, layers
+from moda_dispatch.hf.attention import NAME
 from moda_dispatch.hf.model import MoDAPreTrainedModel
+from moda_dispatch.nn.sharding import is_distributed
 from moda_dispatch.nn.stream import checked_slot_bits
 
 Model = TypeVar("Model", bound=nn.Module)
 
-_FURTHEST_POSITION = 8192
+_PROBE = "moda_probe"
 _ADVICE = "Its attention must do nothing but what it passes to its attention function."
 
 
@@ -90,7 +92,7 @@ def _refuse_unsuitable(model: Any) -> None:
         if outer := _outer_models(model):
             raise ValueError(
                 f"this {type(model).__name__} is part of a {outer[0]}, which would be saved and "
-                "loaded without its depth: convert that, or load this one alone"
+                "loaded without its depth: convert that"
             )
     if hasattr(model, "peft_config"):
         raise ValueError("this model has adapters: add depth first, or merge them")
@@ -107,48 +109,43 @@ def _refuse_wrapped(model: Any, stack: layers.Stack) -> None:
                 "this model's layers are already wrapped: add depth before offloading, sharding, "
                 "compiling or wrapping them in checkpoints"
             )
-        if getattr(attention, "config", model.config) is not model.config:
-            raise ValueError(
-                f"{type(model).__name__}'s attention has a config of its own. "
-                "Load its language model or its encoder alone."
-            )
+        if getattr(attention, "config", stack.owner.config) is not stack.owner.config:
+            raise ValueError(f"{type(model).__name__}'s attention has a config of its own")
 
 
-def _samples(model: Any) -> Tensor:
-    if (name := model.main_input_name) == "input_ids":
-        return calibration.own_samples(model)
-    if name != "pixel_values" or not hasattr(model.config, "image_size"):
-        raise ValueError(f"give add_depth a batch of this model's {name}, as its input_ids")
-    size, generator = model.config.image_size, torch.Generator(model.device).manual_seed(0)
-    shape = (
-        4,
-        getattr(model.config, "num_channels", 3),
-        *([size] * 2 if isinstance(size, int) else size),
-    )
-    return torch.randn(shape, generator=generator, device=model.device, dtype=model.dtype)
-
-
-def _spread_positions(config: Any, samples: Tensor) -> dict[str, Tensor]:
-    """Where layers rotate differently, a slot's logit depends on the token's absolute position."""
-    rope = getattr(config, "rope_parameters", None)
-    if not rope or samples.is_floating_point():
-        return {}
-    # Long inputs switch some kinds of RoPE to other frequencies.
-    lengths = [
-        rope.get("original_max_position_embeddings"),
-        getattr(config, "max_position_embeddings", None),
-    ]
-    batch, tokens = samples.shape
-    room = max(min(x for x in (*lengths, _FURTHEST_POSITION) if x) - tokens, 0)
-    sample, token = (torch.arange(x, device=samples.device) for x in (batch, tokens))
-    return {"position_ids": (sample * room // batch)[:, None] + token}
-
-
-def _replace_config(model: Any, config: Any) -> None:
-    old = model.config
+def _own_config(model: Any) -> None:
+    """Other models may share the one that it has."""
+    copies: dict[int, Any] = {}
+    copy.deepcopy(model.config, copies)
     for module in model.modules():
-        if vars(module).get("config") is old:
-            module.config = config
+        if id(old := vars(module).get("config")) in copies:
+            module.config = copies[id(old)]
+
+
+def _probe(module: Any, q: Tensor, k: Tensor, v: Tensor, *_: Any, **__: Any) -> tuple[Tensor, None]:
+    module._moda_calls.append([q.shape[1], k.shape[1], k.shape[3], v.shape[3]])
+    return q.new_zeros(len(q), q.shape[2], q.shape[1], v.shape[3]), None
+
+
+AttentionInterface.register(_PROBE, _probe)
+
+
+def _layer_heads(model: Any, stack: layers.Stack, inputs: Tensor) -> list[list[int]] | None:
+    """Each layer's Hq, Hkv, D and Dv, unless the config's suit all. Only a run shows them."""
+    for attention in stack.attentions:
+        attention._moda_calls = []
+    stack.owner.config._attn_implementation_internal = _PROBE
+    comparison.predictions(model, inputs[:1])
+    calls: Any = [[[]] if x is None else vars(x).pop("_moda_calls") for _, x in stack.layers]
+    for index, each in enumerate(calls):
+        if len(each) != 1:
+            raise ValueError(
+                f"each layer must attend once, but layer {index} did {len(each)} times"
+            )
+    first, *others = {tuple(x) for (x,) in calls if x}
+    is_sharded = any(map(is_distributed, model.parameters()))
+    is_usual = not others and (first[0] == stack.owner.config.num_attention_heads or is_sharded)
+    return None if is_usual else [x for (x,) in calls]
 
 
 def add_depth(
@@ -161,63 +158,62 @@ def add_depth(
 ) -> Model:
     """Makes each layer attend to its token's keys and values from the layers before. In place.
 
-    Each attention gains a learnable `depth_bias`, which at first all but turns depth off. If the
+    Each attention gains a learnable `depth_gate`, which at first all but turns depth off, and a
+    `depth_bias` of zeros. In a model with several towers, the language model gets them. If the
     model cannot be served, this raises and leaves it as it was.
 
     Args:
-        input_ids: [B, T] unpadded tokens to measure the share on, best at the length you will
-            use; for a model that takes no tokens, a batch of its main input. By default, short
-            samples that the model writes, or noise.
-        depth_share: the most attention that any head puts on depth for any token. Larger values
-            start to learn sooner, and further from the original.
+        input_ids: [B, T] unpadded tokens, on which to check that the model predicts as it did; for
+            a model that takes no tokens, a batch of its main input. By default, random ones.
+        depth_share: the most attention that any head puts on depth for any token, which is the
+            gates' first value. 1 gives plain MoDA with no gates, to train from scratch.
         slot_bits: as for `DepthStream.empty`.
         slot_layers: the indices of the layers that write a slot; all by default. Every layer reads.
     """
-    _convert(model, input_ids, depth_share, checked_slot_bits(slot_bits), slot_layers)
+    gate = comparison.first_gate(depth_share)
+    _convert(model, input_ids, gate, checked_slot_bits(slot_bits), slot_layers)
     return model
 
 
-# Biases that were made in inference mode could not be trained.
+# Parameters that were made in inference mode could not be trained.
 @torch.inference_mode(False)
 @torch.no_grad()
 def _convert(
-    model: Any, given: Tensor | None, depth_share: float, slot_bits: int | None, slot_layers: Any
+    model: Any, given: Tensor | None, gate: float | None, slot_bits: int | None, slot_layers: Any
 ) -> None:
     _refuse_unsuitable(model)
-    are_tokens = model.main_input_name == "input_ids"
-    depth_share = calibration.check_request(model, depth_share, given, are_tokens)
     stack = layers.find_stack(model)
+    # A model with several towers that does not generate cannot run on one's input alone.
+    tried = model if model.can_generate() or stack.owner.config is model.config else stack.owner
+    source = stack.owner if model.can_generate() else tried
+    comparison.check_request(model, given, source.main_input_name == "input_ids")
     _refuse_wrapped(model, stack)
     slot_layers = stack.checked(slot_layers)
-    config = copy.deepcopy(model.config)  # Other models may share it.
     with _on_trial(model):
-        _replace_config(model, config)
-        config._attn_implementation = "eager"  # The faster ones leave out some options.
-        inputs = _samples(model) if given is None else given.to(model.device)
+        _own_config(model)
+        config = stack.owner.config
+        config._attn_implementation_internal = "eager"  # The faster ones leave out some options.
+        inputs = comparison.samples(source) if given is None else given.to(model.device)
         with _keeping_random_state(model):  # Some models are random even in eval mode.
-            expected = calibration.predictions(model, inputs)
-
-        stock: Any = type(config)
-        config.__class__, config.slot_bits = converted.config_class(stock), slot_bits
-        config.slot_layers = slot_layers
-        model.__class__ = converted.with_depth(type(model))
-        layers.install(stack)
-        biases = [attention.depth_bias.fill_(-math.inf) for attention in stack.attentions]
+            expected = comparison.predictions(tried, inputs)
         try:
-            calibration.require_same(model, inputs, expected, _ADVICE)
+            with _keeping_random_state(model):
+                config.layer_heads = _layer_heads(tried, stack, inputs)
+            for each in (config, model.config):
+                each.__class__ = converted.config_class(type(each))
+                each._attn_implementation = NAME
+            config.slot_bits, config.slot_layers, config.depth_gate = slot_bits, slot_layers, gate
+            model.__class__ = converted.with_depth(type(model))
+            layers.install(stack)
+            biases = [attention.depth_bias.fill_(-math.inf) for attention in stack.attentions]
+            comparison.require_same(tried, inputs, expected, _ADVICE)
         except (AttributeError, TypeError, ValueError) as error:
             # The first two come from a model that does arithmetic on its mask, for example.
             advice = "" if isinstance(error, ValueError) else f". {_ADVICE}"
             raise ValueError(
                 f"{type(model).__name__} cannot take depth: {error}{advice}"
             ) from error
-        for attention in stack.attentions:  # which then asks for any dropout that it has
-            attention.training = True
-        calibration.predictions(model, inputs[:1])
-        model.eval()
-        positions = _spread_positions(config, inputs) if given is None else {}
-        body = model.base_model if model.can_generate() else model
-        writes = [vars(layer)["_moda_writes"] for layer, x in stack.layers if x is not None]
-        calibration.calibrate(model, biases, writes, depth_share, lambda: body(inputs, **positions))
-        converted.register(stock)
-    model.name_or_path = ""  # or an adapter would name the original as its base
+        for bias in biases:
+            bias.zero_()
+        converted.register(model.config)
+    model.name_or_path = comparison.UNSAVED  # or an adapter would name the original as its base

@@ -52,6 +52,11 @@ def new_stream(capacity: int, slot_bits: int | None, cache: Any) -> Tensor:
     return stream
 
 
+def rotates(config: Any) -> bool:
+    """Whether positions are rotary, so that the stock model does not notice their shift."""
+    return bool(getattr(config, "rope_parameters", None))
+
+
 def require_slot_layers_as_built(model: Any) -> None:
     """The layers took the list when they were made, so another would save a different model."""
     if (now := model.config.slot_layers) != (built := model._moda_slot_layers):

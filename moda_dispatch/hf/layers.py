@@ -12,13 +12,15 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from transformers import Cache, PreTrainedModel
+from transformers import Cache, GenerationMixin, PreTrainedModel, initialization
 
 from moda_backends.core import private
 from moda_dispatch import arguments
 from moda_dispatch.hf import batching, inputs, masks, steps
-from moda_dispatch.hf.attention import Layout, Mask, Turn
+from moda_dispatch.hf.attention import Layout, Turn
+from moda_dispatch.hf.common import start_gate
 from moda_dispatch.hf.inputs import CACHE, cache_among, new_stream, refuse_attention_weights
+from moda_dispatch.hf.patterns import Mask
 from moda_dispatch.hf.subclass import Added, subclass
 
 _REENTRANT = (
@@ -35,6 +37,7 @@ class Stack(NamedTuple):
     """A model's layers, each with its attention module or None."""
 
     owner: Any  # the model whose forward runs them
+    path: str  # from there to their list
     layers: list[tuple[nn.Module, Any]]
 
     @property
@@ -57,7 +60,12 @@ def _uses_interface(module: nn.Module) -> bool:
     return False
 
 
-def find_stack(model: nn.Module) -> Stack:
+def depth_config(config: Any) -> Any:
+    """That of the part which gets depth: the language model, if there are several towers."""
+    return config.text_config if "text_config" in config.sub_configs else config
+
+
+def find_stack(model: Any) -> Stack:
     name, modules = type(model).__name__, dict(model.named_modules())
     found: dict[nn.ModuleList, tuple[Any, dict[nn.Module, nn.Module]]] = {}
     for path, attention in modules.items():
@@ -66,6 +74,8 @@ def find_stack(model: nn.Module) -> Stack:
         parts = path.split(".")
         line = [modules[".".join(parts[:n])] for n in range(len(parts) + 1)]
         line = line[max(n for n, x in enumerate(line) if isinstance(x, PreTrainedModel)) :]
+        if line[0].config is not depth_config(model.config):
+            continue
         place = next((n for n, x in enumerate(line) if isinstance(x, nn.ModuleList)), None)
         if place is None:
             raise ValueError(f"{name} has attention outside its layers: {path}")
@@ -75,31 +85,31 @@ def find_stack(model: nn.Module) -> Stack:
     if not found:
         raise ValueError(f"{name} has no attention that uses transformers' AttentionInterface")
     if len(found) > 1:
-        raise ValueError(
-            f"{name} has {len(found)} stacks of attention layers, and depth needs one. "
-            "Load its language model or its encoder alone."
-        )
+        raise ValueError(f"{name} has {len(found)} stacks of attention layers, and depth needs one")
     [(layers, (owner, attentions))] = found.items()
-    return Stack(owner, [(layer, attentions.get(layer)) for layer in layers])
+    path = next(path for path, module in owner.named_modules() if module is layers)
+    return Stack(owner, path, [(layer, attentions.get(layer)) for layer in layers])
 
 
 class _Pass:
-    def __init__(self, stream: Tensor, layout: Layout) -> None:
-        self.stream: Tensor | None = stream
-        self.layout, self.grad_enabled = layout, torch.is_grad_enabled()
+    """Layers whose keys and values have the same sizes share a stream."""
+
+    def __init__(self, streams: dict[Any, Tensor], layout: Layout) -> None:
+        self.streams, self.layout, self.grad_enabled = streams, layout, torch.is_grad_enabled()
         self._seen: dict[nn.Module, Tensor] = {}
 
-    def stream_for(self, layer: nn.Module) -> Any:
+    def stream_for(self, layer: Any) -> Any:
+        stream = self.streams.get(layer._moda_heads[1:])
         if torch.compiler.is_compiling() or not self.grad_enabled:
-            return self.stream
+            return stream
         # The forward of an autograd.Function turns both kinds of differentiation off.
         if not torch.is_grad_enabled() and not private.forward_ad_enabled():
             raise RuntimeError(_REENTRANT)
-        if self.stream is None:  # A checkpoint around the layer is running it again.
+        if stream is None:  # The pass has ended, and a checkpoint is running the layer again.
             return self._seen[layer]
         # Detached: a checkpoint's graph holds this object, so holding the graph would be a cycle.
-        self._seen[layer] = self.stream.detach().requires_grad_(self.stream.requires_grad)
-        return self.stream
+        self._seen[layer] = stream.detach().requires_grad_(stream.requires_grad)
+        return stream
 
 
 class _WithoutAttention(Added):
@@ -107,8 +117,15 @@ class _WithoutAttention(Added):
         return super().__call__(*args, **kwargs)  # type: ignore[misc]
 
 
+def _carrying(mask: Any, turn: Turn) -> Any:
+    mask = Mask(None, None) if mask is None else mask
+    return mask._replace(turn=turn) if isinstance(mask, Mask) else mask
+
+
 class _WithDepth(Added, nn.Module):
     _moda_writes = True  # a slot
+    _moda_mask_place: int | None = None  # among the arguments after the hidden states
+    _moda_heads: tuple[int, ...] = ()  # Hq, Hkv, D and Dv, if the layers differ in them
 
     def __call__(self, *args: Any, moda_pass: _Pass | None = None, **kwargs: Any) -> Any:
         if moda_pass is None:
@@ -120,8 +137,8 @@ class _WithDepth(Added, nn.Module):
         stream = moda_pass.stream_for(self)
         output = super().__call__(x, stream, *rest, moda_layout=moda_pass.layout, **kwargs)
         *results, stream = inputs.with_stream(self, output)
-        if moda_pass.stream is not None:
-            moda_pass.stream = stream
+        if moda_pass.streams:
+            moda_pass.streams[self._moda_heads[1:]] = stream
         return results[0] if len(results) == 1 else tuple(results[:-1])
 
     def forward(
@@ -130,7 +147,13 @@ class _WithDepth(Added, nn.Module):
     ) -> tuple[Any, ...]:  # fmt: skip
         """Returns (out, stream), or (*outs, None, stream) for a layer that returns a tuple."""
         inputs.require_stream(self, stream)
-        turn = Turn(stream, moda_layout, tuple(kwargs), self._moda_writes)
+        heads = self._moda_heads[0] if self._moda_heads else moda_layout.heads
+        turn = Turn(stream, moda_layout, tuple(kwargs), self._moda_writes, heads)
+        # Some families hand their attention its mask, but not their other keywords.
+        if "attention_mask" in kwargs:
+            kwargs["attention_mask"] = _carrying(kwargs["attention_mask"], turn)
+        elif (place := self._moda_mask_place) is not None and place < len(args):
+            args = (*args[:place], _carrying(args[place], turn), *args[place + 1 :])
         out = super().forward(hidden_states, *args, moda_turn=turn, **kwargs)
         stream, turn.result = stream if turn.result is None else turn.result, None
         return (*out, None, stream) if isinstance(out, tuple) else (out, stream)
@@ -140,24 +163,58 @@ class _Plan(NamedTuple):
     """What a base model's forward needs to know of it."""
 
     parameters: tuple[str, ...]  # of its forward
-    capacity: int
+    path: str  # to its list of layers
     causal: bool
     mixes_tokens: bool  # anywhere but in attention
 
 
-def _packing(plan: _Plan, model: Any, given: dict[str, Any], x: Tensor, cached: bool) -> Any:
-    positions, real, offsets = map(given.get, ("position_ids", "attention_mask", "cu_seq_lens_q"))
-    real = None if real is None else masks.real_tokens(real)
+def _packing(
+    plan: _Plan, model: Any, given: dict[str, Any], real: Tensor | None, x: Tensor, is_plain: bool
+) -> masks.Visible:
+    """`is_plain` says that no layer needs a `first_key` of its own."""
+    positions, offsets = given.get("position_ids"), given.get("cu_seq_lens_q")
+    if positions is not None and positions.ndim == 3:  # Text's come before an image's three axes.
+        positions = positions[0] if len(positions) == 4 else None
     refusal = _MIXES_TOKENS if plan.mixes_tokens else None
-    if cached or given.get("use_cache"):
+    if cache_among(given) is not None or given.get("use_cache"):
         refusal = masks.CACHE_CANNOT_PACK
     if plan.causal and given.get("is_causal", getattr(model.config, "is_causal", True)):
-        return masks.packed(positions, real, offsets, len(x), refusal)
+        real = x.new_ones(x.shape[:2], dtype=torch.bool) if real is None and not is_plain else real
+        return masks.packed(positions, real, offsets, x.shape[0], refusal)
     if real is None:  # Without a causal mask, only offsets can end a sequence.
-        return masks.as_offsets(masks.packed(positions, None, offsets, len(x), refusal))
+        return masks.as_offsets(masks.packed(positions, None, offsets, x.shape[0], refusal))
     if offsets is not None and len(offsets) > 2:
         raise ValueError("a model that is not causal takes packed sequences only with no mask")
     return masks.Visible()
+
+
+def _layout(plan: _Plan, model: Any, given: dict[str, Any]) -> Layout:
+    """May change the forward's arguments."""
+    config, cache, mask = model.config, cache_among(given), given.get("attention_mask")
+    paged = cache if batching.is_paged(cache) else None
+    layout = Layout(masks.Visible(), False, config.num_attention_heads, paged)
+    # An outer model may have described the masks already.
+    kinds = mask.values() if isinstance(mask, dict) else [mask]
+    described = [each for each in kinds if isinstance(each, Mask)]
+    real = described[0].real if described else None if mask is None else masks.real_tokens(mask)
+    x = given.get("input_ids") if given.get("inputs_embeds") is None else given["inputs_embeds"]
+    if not isinstance(x, Tensor) or x.ndim < 2 or paged is not None:
+        return layout
+    if plan.causal or not described:
+        is_plain = all(each.first_key is None for each in described)
+        is_plain = is_plain and not getattr(config, "attention_chunk_size", None)
+        layout = layout._replace(packing=_packing(plan, model, given, real, x, is_plain))
+    if "position_ids" not in plan.parameters:
+        return layout
+    if real is not None and given.get("position_ids") is None and inputs.rotates(config):
+        # Where layers rotate differently, a slot's logit depends on the token's own position.
+        token = torch.arange(x.shape[1], device=x.device) + inputs.cached_tokens(cache)
+        given["position_ids"] = (token - masks.first_real(real).to(x.device)[:, None]).clamp(min=0)
+    # Given no mask, transformers would look for packing too, and wait for the GPU to do so.
+    if mask is None and cache is None:
+        given["attention_mask"] = x.new_ones(x.shape[:2], dtype=torch.bool)
+        return layout._replace(unmasked=True)
+    return layout
 
 
 def _begin(plan: _Plan, model: Any, given: dict[str, Any]) -> _Pass:
@@ -170,23 +227,14 @@ def _begin(plan: _Plan, model: Any, given: dict[str, Any]) -> _Pass:
     trains = model.training and torch.is_grad_enabled()
     if trains and cache is None and CACHE in plan.parameters and given.get("use_cache") is None:
         given["use_cache"] = False  # It would copy every layer's keys, and twice in a checkpoint.
-
-    mask = given.get("attention_mask")
-    if mask is not None and not isinstance(mask, Mask):  # An outer model may have made one.
-        masks.real_tokens(mask)  # It refuses 4D. The family's own code gets the mask as it came.
-    x = given.get("input_ids") if given.get("inputs_embeds") is None else given["inputs_embeds"]
-    packing, unmasked = masks.Visible(), False
-    is_paged = batching.is_paged(cache)
-    if isinstance(x, Tensor) and x.ndim >= 2 and not isinstance(mask, Mask) and not is_paged:
-        packing = _packing(plan, model, given, x, cache is not None)
-        # Given no mask, transformers would look for packing too, and wait for the GPU to do so.
-        if mask is None and cache is None and "position_ids" in plan.parameters:
-            given["attention_mask"], unmasked = x.new_ones(x.shape[:2], dtype=torch.bool), True
-    stream = new_stream(plan.capacity, model.config.slot_bits, cache)
-    return _Pass(
-        stream,
-        Layout(packing, unmasked, model.config.num_attention_heads, cache if is_paged else None),
-    )
+    if "logits_to_keep" in plan.parameters and not isinstance(model, GenerationMixin):
+        given["logits_to_keep"] = slice(None)  # Given a number, Gemma4 drops tokens between layers.
+    writers: dict[Any, int] = {}  # counted each time, since layers can be added
+    for layer in model.get_submodule(plan.path):
+        if (heads := getattr(layer, "_moda_heads", None)) is not None:
+            writers[heads[1:]] = writers.get(heads[1:], 0) + layer._moda_writes
+    streams = {kind: new_stream(x, model.config.slot_bits, cache) for kind, x in writers.items()}
+    return _Pass(streams, _layout(plan, model, given))
 
 
 class _RunsLayers(Added):
@@ -194,6 +242,25 @@ class _RunsLayers(Added):
 
     _moda_plan: _Plan
     _moda_slot_layers: list[int] | None = None
+
+    def __setstate__(self: Any, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[misc]
+        if isinstance(self._moda_plan.path, int):  # Release 0.2.0 pickled a capacity there.
+            self._moda_plan = self._moda_plan._replace(path=find_stack(self).path)
+
+    def _init_weights(self: Any, module: nn.Module) -> None:
+        super()._init_weights(module)  # type: ignore[misc]
+        _start(module, self.config)
+
+    def _describe_layers(self: Any) -> None:
+        """Makes the config build the layers that there are now."""
+        config, layers = self.config, self.get_submodule(self._moda_plan.path)
+        if config.slot_layers is not None:
+            writes = [getattr(layer, "_moda_writes", False) for layer in layers]
+            config.slot_layers = [index for index, x in enumerate(writes) if x]
+            self._moda_slot_layers = copy.copy(config.slot_layers)
+        if config.layer_heads is not None:
+            config.layer_heads = [list(getattr(layer, "_moda_heads", ())) for layer in layers]
 
     @staticmethod
     def _members(base: Any) -> dict[str, Any]:
@@ -205,7 +272,7 @@ class _RunsLayers(Added):
             try:
                 output = base.forward(self, **given, moda_pass=moda_pass)
             finally:
-                moda_pass.stream = None
+                moda_pass.streams = {}
             steps.end(cache_among(given))
             packing = moda_pass.layout.packing
             if packing.first_key is not None or packing.cu_seqlens is not None:
@@ -221,22 +288,37 @@ def has_depth(model: nn.Module) -> bool:
     return any(isinstance(module, _WithDepth) for module in model.modules())
 
 
+def _start(attention: nn.Module, config: Any) -> None:
+    if isinstance(bias := getattr(attention, "depth_bias", None), nn.Parameter):
+        initialization.zeros_(bias)
+    if isinstance(gate := getattr(attention, "depth_gate", None), nn.Parameter):
+        start_gate(gate, config.depth_gate)
+
+
 def install(stack: Stack) -> None:
-    """Gives each attention a `depth_bias` of zeros, and the layers a stream."""
-    owner, attentions = stack.owner, stack.attentions
-    writers = owner.config.slot_layers = stack.checked(owner.config.slot_layers)
+    """Gives each attention depth's parameters, and the layers a stream."""
+    owner, attentions, config = stack.owner, stack.attentions, stack.owner.config
+    names = ["depth_bias"] if config.depth_gate is None else ["depth_bias", "depth_gate"]
+    writers = config.slot_layers = stack.checked(config.slot_layers)
     owner._moda_slot_layers = copy.copy(writers)
     for index, (layer, attention) in enumerate(stack.layers):
         stock: Any = type(layer)
         layer.__class__ = subclass(_WithoutAttention if attention is None else _WithDepth, stock)
         if attention is not None:
             like = next(x for x in layer.parameters() if x.is_floating_point() and x.itemsize > 1)
-            attention.depth_bias = nn.Parameter(like.new_zeros(owner.config.num_attention_heads))
+            heads = tuple(config.layer_heads[index]) if config.layer_heads else ()
+            for name in names:
+                size = heads[0] if heads else config.num_attention_heads
+                setattr(attention, name, nn.Parameter(like.new_empty(size)))
+            _start(attention, config)
+            vars(layer)["_moda_heads"] = heads
+            if "attention_mask" in (rest := [*inspect.signature(stock.forward).parameters][2:]):
+                vars(layer)["_moda_mask_place"] = rest.index("attention_mask")
             vars(layer)["_moda_writes"] = writers is None or index in writers
     inside = (module for layer, _ in stack.layers for module in layer.modules())
     owner._moda_plan = _Plan(
         tuple(inspect.signature(owner.forward).parameters),
-        len(attentions if writers is None else writers),
+        stack.path,
         all(getattr(attention, "is_causal", False) for attention in attentions),
         len(attentions) < len(stack.layers) or any(isinstance(x, nn.Conv1d) for x in inside),
     )

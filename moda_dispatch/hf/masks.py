@@ -49,9 +49,13 @@ def real_tokens(mask: Any) -> Tensor:
     return mask.bool()
 
 
+def first_real(real: Tensor) -> Tensor:
+    return real.to(torch.int8).argmax(1)
+
+
 def padded(real: Tensor) -> Visible:
     """`kv_start` adds nothing to the mask, but lets the kernels skip the padding on the left."""
-    return Visible(real.to(torch.int8).argmax(1), real.contiguous())
+    return Visible(first_real(real), real.contiguous())
 
 
 def _restarts(position_ids: Tensor, real: Tensor | None) -> Tensor:

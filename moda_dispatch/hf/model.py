@@ -24,8 +24,8 @@ from transformers.models.llama.modeling_llama import (
 from transformers.utils import can_return_tuple
 
 from moda_dispatch import arguments
-from moda_dispatch.hf import adapters, batching, inputs, masks, steps
-from moda_dispatch.hf.common import CommonToModels, OurAttention, RemoteCode
+from moda_dispatch.hf import batching, inputs, masks, steps
+from moda_dispatch.hf.common import CommonToModels, OurAttention, RemoteCode, start_gate
 from moda_dispatch.hf.inputs import CACHE
 from moda_dispatch.nn import MoDABlock, MoDAttention, Rotation
 from moda_dispatch.nn.block import detach_zero_rows
@@ -45,7 +45,7 @@ class MoDAConfig(OurAttention, RemoteCode, LlamaConfig):
     """
 
     model_type = "moda"
-    # The layers themselves see to depth_bias, the QK norms and slot_proj, which stay whole.
+    # The layers themselves see to depth's parameters, the QK norms and slot_proj, which stay whole.
     base_model_tp_plan: ClassVar = {
         **{f"layers.*.attention.{x}_proj": "colwise" for x in "qkv"},
         **{f"layers.*.ffn.{x}_proj": "colwise" for x in ("gate", "up")},
@@ -59,6 +59,7 @@ class MoDAConfig(OurAttention, RemoteCode, LlamaConfig):
     post_norm: bool = False
     rotate_depth: bool = True
     depth_bias: float | None = None
+    depth_gate: float | None = None
     slot_bits: int | None = None
     slot_layers: Any = None
 
@@ -72,10 +73,6 @@ class MoDAConfig(OurAttention, RemoteCode, LlamaConfig):
         if (kind := config_dict.get("model_type", cls.model_type)) != cls.model_type:
             raise ValueError(f"this is a {kind} model, not a MoDA one: convert it with from_llama")
         return super().from_dict(config_dict, **kwargs)
-
-    def to_dict(self) -> dict[str, Any]:
-        adapters.name_default_targets(self.model_type)  # PEFT calls this just before it looks.
-        return super().to_dict()
 
     def to_json_string(self, use_diff: bool = True) -> str:
         settings = json.loads(super().to_json_string(use_diff)) | {"layer_types": _WARNING}
@@ -96,6 +93,8 @@ class MoDALayer(MoDABlock, GradientCheckpointingLayer):
             qk_norm=config.qk_norm,
             rotate_depth=config.rotate_depth,
             depth_bias=config.depth_bias,
+            depth_gate=config.depth_gate,
+            dropout=config.attention_dropout or 0.0,
             bias=config.attention_bias,
             eps=config.rms_norm_eps,
         )
@@ -118,6 +117,8 @@ class MoDAPreTrainedModel(CommonToModels, PreTrainedModel):
             initialization.ones_(module.weight)
         if isinstance(module, MoDAttention) and module.depth_bias is not None:
             initialization.constant_(module.depth_bias, self.config.depth_bias)
+        if isinstance(module, MoDAttention) and self.config.depth_gate is not None:
+            start_gate(module.get_parameter("depth_gate"), self.config.depth_gate)
 
 
 class MoDAModel(MoDAPreTrainedModel):
@@ -135,17 +136,30 @@ class MoDAModel(MoDAPreTrainedModel):
             setattr(config, name, arguments.flag(name, getattr(config, name)))
         if config.depth_bias is not None:
             config.depth_bias = arguments.bias("depth_bias", config.depth_bias)
+        if config.depth_gate is not None:
+            config.depth_gate = arguments.finite("depth_gate", config.depth_gate)
         config.slot_bits = checked_slot_bits(config.slot_bits)
         config.slot_layers = arguments.slot_layers(config.slot_layers, config.num_hidden_layers)
         self._moda_slot_layers = copy.copy(config.slot_layers)
-        if config.attention_dropout:
-            raise ValueError(f"attention_dropout must be 0, got {config.attention_dropout}")
         self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size, config.pad_token_id)
         self.layers = nn.ModuleList(MoDALayer(config, i) for i in range(config.num_hidden_layers))
         self.norm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.rotary_emb = LlamaRotaryEmbedding(config)
         self.gradient_checkpointing = False
         self.post_init()
+
+    def _describe_layers(self) -> None:
+        """Makes the config build the layers that there are now."""
+        config, layers = self.config, list[Any](self.layers[: self.config.num_hidden_layers])
+        for index, layer in enumerate(layers[:-1]):
+            if config.ffn_slot and layer.attention.slot and layer.slot_proj is None:
+                raise ValueError(
+                    f"layer {index} was the last, so it has no slot_proj, and would be given a "
+                    "random one when it is loaded. Add layers before the last one."
+                )
+        if config.slot_layers is not None:
+            config.slot_layers = [n for n, layer in enumerate(layers) if layer.attention.slot]
+            self._moda_slot_layers = copy.copy(config.slot_layers)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """Every cast and move comes through here. RoPE's frequencies move, but keep their dtype.
@@ -187,7 +201,7 @@ class MoDAModel(MoDAPreTrainedModel):
             arguments.tensor("inputs_embeds", inputs_embeds, ("B", "T", "dim"))
         if output_hidden_states is None:
             output_hidden_states = self.config.output_hidden_states
-        layers = self.layers[: self.config.num_hidden_layers]
+        layers: Any = self.layers[: self.config.num_hidden_layers]
         chosen = inputs.chosen_states(output_hidden_states, len(layers) + 1)
         inputs.refuse_attention_weights(self.config, output_attentions)
         x = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
@@ -238,8 +252,7 @@ class MoDAModel(MoDAPreTrainedModel):
             x, *angles = (part.expand(batch, -1, -1).flatten(0, 1) for part in (x, *angles))
 
         options = dict(zip(masks.Visible._fields, visible, strict=True), rotation=Rotation(*angles))
-        writers = self.layers if self.config.slot_layers is None else self.config.slot_layers
-        capacity = len(writers) * (1 + self.config.ffn_slot)
+        capacity = sum(layer.attention.slot for layer in layers) * (1 + self.config.ffn_slot)
         stream = inputs.new_stream(capacity, self.config.slot_bits, cache)
         states: list[Tensor | None] = []
         for index, layer in enumerate(layers):

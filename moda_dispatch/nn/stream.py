@@ -196,7 +196,8 @@ class DepthStream:
         options: dict[str, Any] = {"scale": scale, "softcap": softcap}
         options |= {"depth_bias": depth_bias, "depth_gate": depth_gate}
         call = checks.call_without_keys(q, sizes, (None, None), partial, stream, **options)
-        if sizes is not None or partial is None:
+        # With no slots their gradients are zeros, but DDP objects to a parameter that has none.
+        if sizes is not None or partial is None or checks.needs_grad((depth_bias, depth_gate)):
             return _attend(stream, call, _backend(stream, call, backend), q.ndim == 3)
         if depth_share.is_recording():
             depth_share.observe(call, q.ndim == 3)

@@ -15,6 +15,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
 
 from moda_backends.stream import handles
 from moda_dispatch.hf import add_depth, from_llama
+from moda_dispatch.hf.inputs import CACHE
 from moda_dispatch.hf.layers import _WithDepth
 from moda_dispatch.nn import record_depth_share
 from tests.harness import DEVICE
@@ -25,12 +26,14 @@ from tests.hf.families import (
     biases,
     concatenated,
     converted,
+    gates,
     is_before,
     main_input,
     needs_transformers,
     rows,
     stock,
     trained,
+    turned_up,
 )
 from tests.models import assert_same
 
@@ -46,13 +49,18 @@ def test_it_starts_as_the_original(family):
     assert isinstance(model, type(stock(family)))
     assert_same(model(x).logits, before, 2e-3)
     trained(model, x)
-    assert all(bias.grad.all() for bias in list(biases(model).values())[1:])
+    assert (
+        list(gates(model).values())[-1].grad.all() and list(biases(model).values())[-1].grad.all()
+    )
+    assert not any(bias.any() for bias in biases(model).values())
 
 
 @every_family
 @pytest.mark.parametrize("reentrant", [None, True, False])
 def test_gradients(family, reentrant):
     model, x = converted(family).train(), main_input(family)
+    if reentrant and family == "gemma4_text":
+        pytest.skip("the stock model loses the gradient of the keys that its layers share")
     if reentrant is not None:
         model.gradient_checkpointing_enable({"use_reentrant": reentrant})
     assert_same(trained(model, x), trained(concatenated(family), x))
@@ -190,12 +198,71 @@ def test_pickling():
     assert torch.equal(torch.load(file, weights_only=False)(IDS).logits, model(IDS).logits)
 
 
-def test_each_heads_share_is_as_asked():
-    model = add_depth(stock("gemma2"), depth_share=0.01, input_ids=IDS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("share", [1e-5, 0.01])
+def test_no_input_puts_more_than_the_share_on_depth(dtype, share):
+    model = add_depth(stock("llama").to(dtype), depth_share=share)
+    for layer in model.model.layers:  # Some heads now prefer a slot to every key.
+        layer.self_attn.q_proj.weight.detach().mul_(30)
     with record_depth_share(model) as shares:
         model(IDS)
-    largest = torch.stack(shares[1:]).amax((1, 2))
-    assert 0.005 < largest.min() and largest.max() < 0.02
+    assert 0.99 * share < torch.stack(shares).max() <= share
+
+
+def test_a_share_of_one_is_plain_moda():
+    model, gated = add_depth(stock("qwen3"), depth_share=1), add_depth(stock("qwen3"))
+    for gate in gates(gated).values():
+        gate.detach().fill_(1)
+    assert not gates(model)
+    assert_same(model(IDS).logits, gated(IDS).logits)
+
+
+@pytest.mark.parametrize("family", ["gemma3_text", "smollm3"])
+@torch.no_grad()
+def test_left_padding_with_no_positions_where_layers_rotate_differently(family):
+    model, mask = converted(family), rows("000111111", "011111111")
+    first = model(IDS[:, :8], mask[:, :8], use_cache=True)
+    last = model(IDS[:, 8:], mask, **{CACHE: first[CACHE]})
+    for row, start in enumerate((3, 1)):
+        got = torch.cat([first.logits, last.logits], 1)[row, start:]
+        assert_same(got, model(IDS[row, None, start:]).logits[0])
+
+
+def test_absolute_positions_stay_the_stock_models():
+    logits = (
+        x(IDS, attention_mask=PADDING).logits for x in (add_depth(stock("gpt2")), stock("gpt2"))
+    )
+    assert_same(*(x[PADDING.bool()] for x in logits), 1e-4)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "bert"])
+def test_attention_dropout(family):
+    name = "attn_pdrop" if family == "gpt2" else "attention_probs_dropout_prob"
+    model = turned_up(add_depth(stock(family, **{name: 0.5}))).train()
+
+    def step(seed):
+        torch.manual_seed(seed)
+        return trained(model, IDS, attention_mask=PADDING)
+
+    expected = step(0)
+    assert not torch.allclose(step(1)["logits"], expected["logits"], atol=1e-2)
+    model.gradient_checkpointing_enable()
+    assert_same(step(0), expected)
+    assert torch.equal(model.eval()(IDS).logits, model(IDS).logits)
+
+
+def test_a_classifier_with_no_pad_token():
+    model = transformers.AutoModelForSequenceClassification.from_config(stock("llama").config)
+    before = model.to(DEVICE).eval()(IDS[:1]).logits
+    assert_same(add_depth(model)(IDS[:1]).logits, before, 1e-4)
+
+
+@pytest.mark.parametrize("family", ["gemma2", "gpt_oss", "llama"])
+@pytest.mark.parametrize("mask", [None, rows("111111111", "111111100")], ids=["", "padded"])
+def test_a_stock_model_that_is_given_our_attentions_name(family, mask):
+    """As TRL's reference model is."""
+    got, expected = (stock(family, attn_implementation=x)(IDS, mask) for x in ("moda", "eager"))
+    assert_same(got.logits, expected.logits)
 
 
 def test_eight_bit_slots():
@@ -243,7 +310,7 @@ def wrap(model):
 
 def without_kwargs(model):
     forward = (attention := model.model.layers[2].self_attn).forward
-    attention.forward = lambda moda_turn=None, **kwargs: forward(**kwargs)
+    attention.forward = lambda moda_turn=None, **x: forward(**x | {"attention_mask": None})
 
 
 def not_causal():
@@ -256,11 +323,9 @@ def bart():
     return transformers.BartForConditionalGeneration(config).to(DEVICE).eval()
 
 
-CHUNKED = {"attention_chunk_size": 4, "head_dim": 8, "moe_layers": [], "intermediate_size_mlp": 8}
 UNSERVED = {
-    "attention dropout": lambda: stock("qwen3", attention_dropout=0.1),
     "second attention|stacks": bart,
-    "in chunks": lambda: stock("llama4_text", **CHUNKED),
+    "must attend once": lambda: stock("diffllama"),
     "AttentionInterface": lambda: stock("mamba"),
     "has depth already": lambda: converted("llama"),
     "already wrapped": altered(wrap),
@@ -293,7 +358,7 @@ def test_a_model_that_cannot_be_served_is_left_as_it_was(message):
     [
         (lambda: add_depth(torch.nn.Linear(2, 2)), TypeError, "must be a transformers"),
         (lambda: add_depth(stock("llama"), slot_bits=4), ValueError, "slot_bits must be 8"),
-        (lambda: add_depth(stock("llama"), depth_share=1), ValueError, "depth_share must be"),
+        (lambda: add_depth(stock("llama"), depth_share=1.5), ValueError, "depth_share must be"),
         (lambda: add_depth(stock("llama"), input_ids=IDS[0]), ValueError, r"must be \[B, T\]"),
         (lambda: add_depth(stock("llama"), input_ids=IDS.float()), TypeError, "int32 or int64"),
         (lambda: add_depth(from_llama(stock("llama"))), ValueError, "has depth already"),
@@ -303,7 +368,6 @@ def test_a_model_that_cannot_be_served_is_left_as_it_was(message):
         (lambda: converted("llama").model.layers[0](IDS), ValueError, "got no depth stream"),
         (lambda: add_depth((outer := stock("llama")).model) or outer, ValueError, "is part of a"),
         (lambda: not_causal()(IDS), ValueError, "is not causal, but its mask is"),
-        (lambda: stock("gpt_oss", attn_implementation="moda")(IDS), ValueError, "from add_depth"),
     ],
 )
 def test_bad_input(use, error, message):
@@ -324,7 +388,7 @@ def test_checkpoints_that_offload(reentrant, monkeypatch):
 
 
 def test_a_base_model_alone_whose_forward_is_called_directly():
-    model = add_depth(stock("bert").bert, depth_share=0.5)
+    model = add_depth(stock("bert").bert, depth_share=1)
     assert torch.equal(model.forward(IDS)[0], copy.deepcopy(model)(IDS)[0])
     assert not torch.allclose(model(IDS)[0], stock("bert").bert(IDS)[0], atol=1e-2)
 
@@ -340,11 +404,11 @@ def test_packing_that_is_not_causal(offsets):
 DINOV2 = pytest.param("dinov2", marks=needs_transformers("5.27", "its layers may get no keywords"))
 
 
-@pytest.mark.parametrize("family", [DINOV2, "dinov3_vit", "vit_mae"])
+@pytest.mark.parametrize("family", [DINOV2, "dinov3_vit", "vit_mae", "siglip_vision_model"])
 def test_other_vision_models(family):
     sizes = {"hidden_size": 32, "num_attention_heads": 2, "num_hidden_layers": 2}
     config = transformers.AutoConfig.for_model(family, image_size=12, patch_size=4, **sizes)
     model = add_depth(transformers.AutoModel.from_config(config).to(DEVICE), depth_share=0.1)
     with record_depth_share(model) as shares:
         model(main_input("vit"))
-    assert 0.02 < shares[1].mean() < 0.2
+    assert 0.001 < shares[1].mean() < 0.1

@@ -11,7 +11,7 @@ from moda_dispatch.hf import MoDAConfig, MoDAForCausalLM, from_llama
 from moda_dispatch.hf.attention import describe_mask
 from moda_dispatch.hf.inputs import CACHE
 from tests.harness import DEVICE, needs_gpu
-from tests.hf.families import IDS, SIZES, biases, concatenated, converted, rows, stock
+from tests.hf.families import IDS, SIZES, biases, concatenated, converted, gates, rows, stock
 from tests.models import assert_same
 
 GAPS, POSITIONS = rows("001101111", "111111100"), rows("012301234", "012345601")
@@ -29,8 +29,9 @@ USUAL = {
 def ours():
     """The same function as `converted("llama")`."""
     model = from_llama(stock("llama"), input_ids=IDS)
-    for bias, value in zip(*(biases(x).values() for x in (model, converted("llama"))), strict=True):
-        bias.detach().copy_(value)
+    for kind in (biases, gates):
+        for x, value in zip(*(kind(x).values() for x in (model, converted("llama"))), strict=True):
+            x.detach().copy_(value)
     return model
 
 
@@ -125,7 +126,7 @@ def test_nobody_goes_on_from_packed_sequences(build):
 def test_a_named_backend_that_knows_only_offsets_and_key_ranges(build, name, monkeypatch):
     model = build()
     expected = model(IDS, **USUAL[name]).logits
-    register_backend(moda_attention, Backend("old", moda.TORCH.run, lambda call: ()))
+    register_backend(moda_attention, Backend("old", moda.TORCH.run, lambda _: (), ["depth_gate"]))
     monkeypatch.setenv("MODA_BACKEND", "old")
     if name == "gaps":
         with pytest.raises(BackendUnavailable, match="does not support key_mask"):
@@ -158,7 +159,7 @@ def test_a_family_that_does_sums_with_its_mask_gets_the_same_numbers():
     assert_same(*(x("lfm2")(IDS, NUMBERED).logits for x in (converted, concatenated)))
 
 
-def test_a_window_is_checked_on_the_host_and_blocks_raise():
+def test_a_window_is_checked_on_the_host_and_gaps_raise():
     seen = []
 
     def window(sample, head, query, key):
@@ -170,7 +171,7 @@ def test_a_window_is_checked_on_the_host_and_blocks_raise():
     model = converted("llama")
     with pytest.raises(ValueError, match="a pattern besides"):
         create_causal_mask(
-            model.config, model.model.embed_tokens(IDS), None, None, block_sequence_ids=NUMBERED
+            model.config, model.model.embed_tokens(IDS), None, None, block_sequence_ids=IDS % 2
         )
 
 

@@ -284,16 +284,21 @@ def test_from_llama_starts_as_the_original(options):
     assert abs(math.exp(after.loss.item() - before.loss.item()) - 1) < 1e-3
     assert_same(after.logits, before.logits, 1e-3)
     after.loss.backward()
-    assert all(layer.attention.depth_bias.grad.all() for layer in model.model.layers[1:])
+    assert all(layer.attention.depth_gate.grad.all() for layer in model.model.layers[1:])
     assert all(x.grad is None for x in original.parameters())
 
 
-def test_from_llama_sets_each_heads_share():
-    model = from_llama(llama(initializer_range=0.5), depth_share=0.01, input_ids=IDS)
+def test_from_llama_bounds_each_heads_share_on_any_input():
+    model = from_llama(llama(initializer_range=0.5), depth_share=0.01)
     with record_depth_share(model) as shares:
         model(IDS)
-    largest = torch.stack(shares[1:]).amax((1, 2))
-    assert 0.005 < largest.min() and largest.max() < 0.02
+    assert 0.009 < torch.stack(shares).max() <= 0.01
+
+
+def test_attention_dropout_in_training_alone():
+    model, expected = build(attention_dropout=0.5), build()(IDS).logits
+    assert torch.equal(model(IDS).logits, expected)
+    assert not torch.allclose(model.train()(IDS).logits, expected, atol=1e-2)
 
 
 @pytest.mark.parametrize("tied", [True, False])
@@ -325,15 +330,6 @@ def test_from_llama_refuses_a_model_that_its_copy_would_not_match(change, dtype)
     change(original)
     with pytest.raises(ValueError, match="must be a plain Llama that matches its config"):
         from_llama(original)
-
-
-def test_from_llama_settles_on_biases_that_bfloat16_holds_coarsely():
-    original = llama()
-    # Only depth logits are large: the first layer's keys meet queries of zero in their own layer.
-    original.model.layers[0].self_attn.k_proj.weight.detach().mul_(300)
-    original.model.layers[0].self_attn.q_proj.weight.detach().zero_()
-    biases = from_llama(original.bfloat16(), input_ids=IDS).model.layers[1].attention.depth_bias
-    assert biases.min() < -256
 
 
 @pytest.mark.parametrize(
@@ -374,7 +370,7 @@ def test_a_cache_that_drops_tokens_is_refused():
         (lambda: MoDAForCausalLM(LlamaConfig(**SIZES)), TypeError, "must be a MoDAConfig"),
         (lambda: build()(), ValueError, "exactly one of"),
         (lambda: build()(IDS, output_attentions=True), ValueError, "record_depth_share"),
-        (lambda: build(attention_dropout=0.1), ValueError, "attention_dropout must be 0"),
+        (lambda: build(attention_dropout=2.0), ValueError, "dropout must be from 0 to 1"),
         (lambda: from_llama(build()), TypeError, "must be a LlamaForCausalLM"),
         (lambda: from_llama(llama(), depth_share=0), ValueError, "depth_share must be"),
     ],

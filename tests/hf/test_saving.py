@@ -1,5 +1,6 @@
 """A saved model opens with its depth, or not at all."""
 
+import copy
 import json
 import os
 import subprocess
@@ -19,8 +20,20 @@ from moda_dispatch.hf import (
     from_llama,
     with_depth,
 )
+from moda_dispatch.nn import record_depth_share
 from tests.harness import DEVICE
-from tests.hf.families import IDS, OPTIONS, SIZES, auto_class, biases, converted, main_input, stock
+from tests.hf.families import (
+    IDS,
+    OPTIONS,
+    SIZES,
+    auto_class,
+    biases,
+    converted,
+    gates,
+    main_input,
+    stock,
+    turned_up,
+)
 from tests.models import assert_same
 
 SAVED = Path(__file__).parents[1] / "saved_models"
@@ -38,7 +51,7 @@ def test_the_auto_classes_give_the_same_model_back(family, tmp_path):
         assert_same(loaded.to(DEVICE)(x).logits, converted(family)(x).logits)
         model = loaded
     body = AutoModel.from_pretrained(tmp_path).to(DEVICE)
-    assert_same(body(x)[0], model.base_model(x)[0])
+    assert_same(body(x)[0], (model.model if family == "llama4_text" else model.base_model)(x)[0])
 
 
 def test_slot_bits_are_saved(tmp_path):
@@ -64,17 +77,83 @@ def test_a_classifier_keeps_the_language_models_depth(ours, tmp_path):
     assert all(bias.grad.all() for bias in list(biases(classifier).values())[1:])
 
 
-def test_a_model_from_its_config_has_depth():
-    model = AutoModelForCausalLM.from_config(converted("olmo2").config)
+@pytest.mark.parametrize("ours", [True, False])
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_a_model_from_its_config_has_depth(device, ours, deterministic):
+    config = (from_llama if ours else add_depth)(stock("llama"), depth_share=0.25).config
+    with torch.device(device):
+        model = AutoModelForCausalLM.from_config(config)
+    if device == "meta":
+        model.to_empty(device="cpu").init_weights()
     assert [bias.tolist() for bias in biases(model).values()] == [[0] * 4] * 3
+    assert [gate.tolist() for gate in gates(model).values()] == [[0.25] * 4] * 3
+
+
+class Doubled(transformers.LlamaForCausalLM):
+    def forward(self, *args, **kwargs):
+        output = super().forward(*args, **kwargs)
+        output.logits = 2 * output.logits
+        return output
+
+
+class DoubledLater(with_depth(transformers.LlamaForCausalLM)):
+    def forward(self, *args, **kwargs):
+        output = super().forward(*args, **kwargs)
+        output.logits = 2 * output.logits
+        return output
+
+
+@pytest.mark.parametrize("kind", [Doubled, DoubledLater])
+def test_a_users_class_is_never_lost(kind, tmp_path):
+    if kind is Doubled:
+        model = add_depth(kind(stock("llama").config))
+    else:
+        model = kind(converted("llama").config)
+    expected = turned_up(model).to(DEVICE).eval()(IDS).logits
+    model.save_pretrained(tmp_path)
+    for same in (copy.deepcopy(model), with_depth(kind).from_pretrained(tmp_path).to(DEVICE)):
+        assert_same(same(IDS).logits, expected)
+    with pytest.raises(ValueError, match=rf"with_depth\({kind.__name__}\).from_pretrained"):
+        AutoModelForCausalLM.from_pretrained(tmp_path)
+    plain = AutoModelForCausalLM.from_pretrained(tmp_path, user_class=None).to(DEVICE)
+    assert_same(2 * plain(IDS).logits, expected)
+
+
+@pytest.mark.parametrize("make", [add_depth, from_llama])
+@pytest.mark.parametrize("slot_layers", [None, [0, 1]], ids=str)
+def test_layers_that_are_added_later(make, slot_layers, tmp_path):
+    model = turned_up(make(stock("llama", use_cache=False), slot_layers=slot_layers))
+    layers = model.model.layers
+    layers.extend(copy.deepcopy(layers[index]) for index in (1, 2))
+    model.config.num_hidden_layers = 5
+    with record_depth_share(model, per_slot=True) as shares:
+        expected = model(IDS).logits
+    assert shares[-1].shape[-1] == (4 if slot_layers is None else 3)
+    model.save_pretrained(tmp_path)
+    assert_same(AutoModelForCausalLM.from_pretrained(tmp_path).to(DEVICE)(IDS).logits, expected)
+
+
+def test_a_layer_that_would_load_with_a_random_projection_is_not_saved(tmp_path):
+    model = from_llama(stock("llama"), ffn_slot=True)
+    model.model.layers.append(copy.deepcopy(model.model.layers[0]))
+    model.config.num_hidden_layers = 4
+    with pytest.raises(ValueError, match="layer 2 was the last"):
+        model.save_pretrained(tmp_path)
+    assert not os.listdir(tmp_path)
 
 
 def test_nothing_opens_it_without_depth(tmp_path):
     converted("qwen3").save_pretrained(tmp_path)
     settings = json.loads((tmp_path / "config.json").read_text())
     assert not hasattr(transformers, *settings["architectures"])
-    with pytest.raises(ValueError, match=r"import moda_dispatch\.hf"):
-        transformers.Qwen3ForCausalLM.from_pretrained(tmp_path)
+    for options in ({}, {"attn_implementation": "sdpa"}):
+        with pytest.raises(ValueError, match=r"import moda_dispatch\.hf"):
+            transformers.Qwen3ForCausalLM.from_pretrained(tmp_path, **options)
+    for options in ({"config": stock("qwen3").config}, {"depth_gate": None}):
+        with pytest.raises(ValueError, match=r"these weights have a depth_"):
+            AutoModelForCausalLM.from_pretrained(tmp_path, **options)
+    with pytest.raises(ValueError, match=r"these weights have a depth_"):
+        stock("qwen3").load_state_dict(converted("qwen3").state_dict(), strict=False)
     (tmp_path / "config.json").write_text(json.dumps(settings | {"base_model_type": "qwen99"}))
     with pytest.raises(ValueError, match="type 'qwen99', which transformers"):
         AutoConfig.from_pretrained(tmp_path)

@@ -1,6 +1,5 @@
 """Models in which only some layers write slots."""
 
-import copy
 import json
 from unittest import mock
 
@@ -15,7 +14,7 @@ from moda_dispatch.nn import record_depth_share
 from tests import models
 from tests.harness import DEVICE
 from tests.hf import families
-from tests.hf.families import IDS, SIZES, biases, stock, trained
+from tests.hf.families import IDS, SIZES, stock, trained, turned_up, with_depth_of
 from tests.models import assert_same
 
 FIVE = {"num_hidden_layers": 5}
@@ -37,10 +36,7 @@ def copied(slot_layers, **options):
 
 
 def with_depth_that_matters(make, slot_layers=(1, 3)):
-    model = make(slot_layers)
-    for bias in biases(model).values():
-        bias.detach().normal_()
-    return model
+    return turned_up(make(slot_layers))
 
 
 every_kind = pytest.mark.parametrize("make", [ours, added, copied])
@@ -75,21 +71,12 @@ def test_our_model_against_concatenation():
 
 
 def test_a_converted_model_against_concatenation():
-    model, slots = with_depth_that_matters(added), []
+    model = with_depth_that_matters(added)
     plain = stock("llama", **FIVE, attn_implementation="concatenated", use_cache=False)
-    for index, (layer, bias) in enumerate(zip(plain.model.layers, biases(model).values())):  # noqa: B905
-        layer.self_attn.depth_bias, layer.self_attn.slots = copy.deepcopy(bias), slots
+    for index, layer in enumerate(with_depth_of(model, plain).model.layers):
         if index not in (1, 3):
-            layer.register_forward_hook(lambda *_: slots.__delitem__(-1))
+            layer.register_forward_hook(lambda own, *_: own.self_attn.slots.__delitem__(-1))
     assert_same(trained(model, IDS), trained(plain, IDS), 1e-4)
-
-
-@pytest.mark.parametrize("make", [added, copied])
-def test_calibration_starts_at_the_first_layer_with_slots(make):
-    model = make([2], depth_share=0.01)
-    with record_depth_share(model) as shares:
-        model(IDS)
-    assert [0.004 < x.max() < 0.02 for x in shares] == [False, False, False, True, True]
 
 
 @pytest.mark.parametrize("make", [added, copied])

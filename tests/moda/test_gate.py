@@ -8,7 +8,7 @@ import torch
 from moda_dispatch import moda_attention
 from moda_dispatch.nn import DepthStream, record_depth_share
 from tests import models
-from tests.harness import BACKENDS, DEVICE, HALF, OWN_BACKENDS, Case, check, needs_gpu, run
+from tests.harness import BACKENDS, DEVICE, OWN_BACKENDS, Case, check, needs_gpu, run
 from tests.models import assert_same, concatenated, gradients, loss_of, streamed
 from tests.stream.test_ledger import MODES
 

@@ -19,6 +19,7 @@ from tests.ranks import error_of, on_ranks, whole
 RANKS = 2
 pytestmark = pytest.mark.xdist_group("tensor parallel")
 EVERYTHING = {"qk_norm": True, "depth_bias": 0.0, "bias": True, "heads": 8, "kv_heads": 4}
+EVERYTHING |= {"depth_gate": 0.5}
 MODELS = {
     "everything": EVERYTHING,
     "a budget": EVERYTHING | {"slot_layers": [1]},

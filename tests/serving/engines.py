@@ -28,12 +28,12 @@ MODELS = {
     "plain": {"tie_word_embeddings": True},
     "paper": PAPER | {"hidden_act": "gelu"},
     "biases": BIASES | {"ffn_slot": True, "depth_bias": 0.0, "rope_parameters": YARN},
-    "8 bits": {"slot_bits": 8, "ffn_slot": True},
+    "8 bits": {"slot_bits": 8, "depth_gate": 0.5, "ffn_slot": True},
     "llama": BIASES | {"family": "llama", "slot_bits": 8},
     "qwen3": SLIDING | {"family": "qwen3"},
     "a budget": {"ffn_slot": True, "num_hidden_layers": 5, "slot_layers": [1, 3]},
     "no slots": {"family": "llama", "slot_layers": []},
-    "olmo2": {"family": "olmo2"},
+    "olmo2": {"family": "olmo2", "depth_share": 1},
 }
 
 
@@ -44,11 +44,12 @@ def saved(folder, family="moda", **options):
         model = MoDAForCausalLM(MoDAConfig(**families.SIZES | SIZES | options)).to(DEVICE).eval()
     else:
         slots = {name: options.pop(name, None) for name in ("slot_bits", "slot_layers")}
+        slots["depth_share"] = options.pop("depth_share", 1e-5)
         stock = families.stock(family, **SIZES | options)
         model = add_depth(stock, input_ids=families.IDS, **slots)
     for name, x in model.named_parameters():
         if x.ndim == 1:
-            x.detach().normal_(float("norm" in name), 1 if "depth_bias" in name else 0.2)
+            x.detach().normal_(float("norm" in name), 1 if "depth_" in name else 0.2)
     model.save_pretrained(folder)
     return model
 
