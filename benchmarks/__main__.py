@@ -21,6 +21,7 @@ from benchmarks import (
     hstu,
     model,
     plot,
+    pretrained,
     random_shapes,
     serving,
     slot_bits,
@@ -31,7 +32,7 @@ from benchmarks.shapes import SHAPES
 from benchmarks.timing import progress
 from examples import outputs
 
-NO_GPU_NEEDED = ("cpu", "host")
+NO_GPU_NEEDED = ("cpu", "host", "pretrained")
 PLOTS = {"training": plot.speed_ups, "worth": plot.loss_against_cost}
 PLOTS["worth-post-norm"] = plot.loss_against_cost
 
@@ -51,6 +52,7 @@ def _suites(
         "worth": lambda: worth.run(text, "pre-norm"),
         "worth-post-norm": lambda: worth.run(text, "post-norm"),
         "converted": converted.run,
+        "pretrained": pretrained.run,
         "slot-bits": slot_bits.run,
         "packed": serving.packed,
         "decode": serving.decode,

@@ -119,8 +119,7 @@ class Registry:
 
     def select(self, call: Any, request: str, timed: Any = None) -> Backend[Any, Any]:
         """`timed` is a call whose estimates should rank the backends in place of this one's."""
-        if torch.jit.is_tracing():  # type: ignore[attr-defined]
-            raise NotImplementedError("torch.jit.trace cannot record attention: use torch.export")
+        refuse_jit_trace()
         requested = self.requested(request)
         name, passed_over = self._choose(call, requested, call if timed is None else timed)
         if name is None:
@@ -142,6 +141,11 @@ class Registry:
         times = self._candidates(call).items()
         estimates = {name: x for name, x in times if x < math.inf and not objections[name]}
         return Explanation(chosen, objections, estimates)
+
+
+def refuse_jit_trace() -> None:
+    if torch.jit.is_tracing():  # type: ignore[attr-defined]
+        raise NotImplementedError("torch.jit.trace cannot record our attention: use torch.export")
 
 
 def triton_on_a_gpu(call: Any) -> dict[str, float]:

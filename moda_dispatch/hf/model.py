@@ -23,7 +23,7 @@ from transformers.models.llama.modeling_llama import (
 )
 from transformers.utils import can_return_tuple
 
-from moda_dispatch import arguments
+from moda_dispatch import arguments, dispatch
 from moda_dispatch.hf import batching, inputs, masks, steps
 from moda_dispatch.hf.common import CommonToModels, OurAttention, RemoteCode, start_gate
 from moda_dispatch.hf.inputs import CACHE
@@ -193,6 +193,7 @@ class MoDAModel(MoDAPreTrainedModel):
         output_attentions: bool | None = None,
         **kwargs: Any,
     ) -> BaseModelOutputWithPast:
+        dispatch.refuse_jit_trace()
         if (input_ids is None) == (inputs_embeds is None):
             raise ValueError("give exactly one of input_ids and inputs_embeds")
         if inputs_embeds is None:

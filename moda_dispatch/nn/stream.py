@@ -196,12 +196,13 @@ class DepthStream:
         options: dict[str, Any] = {"scale": scale, "softcap": softcap}
         options |= {"depth_bias": depth_bias, "depth_gate": depth_gate}
         call = checks.call_without_keys(q, sizes, (None, None), partial, stream, **options)
-        # With no slots their gradients are zeros, but DDP objects to a parameter that has none.
-        if sizes is not None or partial is None or checks.needs_grad((depth_bias, depth_gate)):
+        if sizes is not None or partial is None:
             return _attend(stream, call, _backend(stream, call, backend), q.ndim == 3)
         if depth_share.is_recording():
             depth_share.observe(call, q.ndim == 3)
-        return partial[0], stream
+        # Their gradients are zeros here, but DDP objects to a parameter that gets none.
+        zeros = [x[:0].sum() for x in (depth_bias, depth_gate) if x is not None and x.requires_grad]
+        return sum(zeros, partial[0]), stream
 
     @staticmethod
     def read(stream: Tensor) -> tuple[Tensor, Tensor]:

@@ -25,16 +25,10 @@ LATENT = {"kv_lora_rank": 8, "q_lora_rank": 8, "qk_rope_head_dim": 4, "qk_nope_h
 LATENT |= {"v_head_dim": 6, "num_key_value_heads": 4, "first_k_dense_replace": 3}
 CHUNKED = {"attention_chunk_size": 4, "head_dim": 8, "moe_layers": [], "intermediate_size_mlp": 8}
 CHUNKED |= {"no_rope_layers": [1, 0, 1]}
-MIXED_HEADS = {
-    "num_hidden_layers": 5,
-    "num_kv_shared_layers": 2,
-    "global_head_dim": 8,
-    "head_dim": 4,
-}
-MIXED_HEADS |= {
-    "layer_types": [f"{x}_attention" for x in "sliding sliding full sliding full".split()]
-}
+MIXED_HEADS = {"num_hidden_layers": 5, "num_kv_shared_layers": 2, "global_head_dim": 16}
 MIXED_HEADS |= {"vocab_size_per_layer_input": 50, "hidden_size_per_layer_input": 4}
+MIXED_HEADS["layer_types"] = ["sliding_attention", *["sliding_attention", "full_attention"] * 2]
+MIXED_HEADS["dtype"] = "float64"  # Its many norms magnify the rounding of float32.
 NO_DROPOUT = {"attn_pdrop": 0.0, "resid_pdrop": 0.0, "embd_pdrop": 0.0}
 OPTIONS = {
     "llama": {},
