@@ -34,10 +34,17 @@ def _stock_attentions() -> dict[str, tuple[str, Context]]:
     return found
 
 
+def _twin(model: Any) -> Any:
+    """A copy that shares the weights, since four models of this size would not fit in 80 GB."""
+    return copy.deepcopy(model, {id(x): x for x in model.parameters()})
+
+
 class Trainer:
-    def __init__(self, model: Any, text: Tensor, context: Context, compiled: bool) -> None:
-        self.model, self.text, self.context = model.train(), text, context
-        self.optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
+    def __init__(
+        self, model: Any, optimizer: Any, text: Tensor, context: Context, compiled: bool
+    ) -> None:
+        self.model, self.optimizer = model.train(), optimizer
+        self.text, self.context = text, context
         if compiled:
             model.loss_function = torch.compile(model.loss_function, dynamic=False)
             for layer in model.model.layers:
@@ -60,24 +67,29 @@ class Trainer:
         self.optimizer.zero_grad()
 
 
-def measure(stock: Any, text: Tensor, compiled: bool) -> dict[str, Any]:
+def checked_trainers(stock: Any, text: Tensor, compiled: bool) -> dict[str, Trainer]:
     from moda_dispatch.hf import add_depth
 
-    torch.compiler.reset()
-    gc.collect()
-    field = {}
+    converted, field = add_depth(_twin(stock), input_ids=text[:, :256]), {}
+    optimizer = torch.optim.AdamW(converted.parameters(), lr=1e-5, fused=True)
     for name, (implementation, context) in _stock_attentions().items():
-        (model := copy.deepcopy(stock)).set_attn_implementation(implementation)
-        field[name] = Trainer(model, text, context, compiled)
+        (model := _twin(stock)).set_attn_implementation(implementation)
+        field[name] = Trainer(model, optimizer, text, context, compiled)
     expected, *others = (x.gradient() for x in field.values())
     # Rounding alone sets the stock attentions apart, by more with each layer.
     spread = max(contenders.relative_error(x, expected) for x in others)
     if not spread < MOST_SPREAD:
         raise SystemExit(f"the stock attentions' gradients differ by {spread:.3g} of their norm")
-    model = add_depth(copy.deepcopy(stock), input_ids=text[:, :256])
-    field["add_depth"] = ours = Trainer(model, text, contextlib.nullcontext, compiled)
+    ours = Trainer(converted, optimizer, text, contextlib.nullcontext, compiled)
     progress(f"  checking add_depth, where the stock gradients differ by {spread:.3g}")
     contenders.require_within("add_depth: the gradient", ours.gradient(), expected, 2 * spread)
+    return field | {"add_depth": ours}
+
+
+def measure(stock: Any, text: Tensor, compiled: bool) -> dict[str, Any]:
+    torch.compiler.reset()
+    gc.collect()
+    field = checked_trainers(stock, text, compiled)
     for trainer in field.values():
         trainer.step()
     times = median_ms({name: x.step for name, x in field.items()}, rounds=3, round_ms=600)
