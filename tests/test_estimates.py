@@ -18,6 +18,8 @@ from moda_dispatch import Backend, checks, explain, moda, moda_attention, regist
 MANUAL = (Path(__file__).parents[1] / "docs/performance.md").read_text()
 # Of the training and crossover suites, in ms. The estimates' rates are fitted to them.
 H100_TIMES = Path(__file__).with_name("h100_times.csv").read_text().splitlines()
+# Of an H200 on a slow host, for shapes that nothing was fitted to.
+HELD_OUT = Path(__file__).with_name("held_out_times.csv").read_text().splitlines()
 H200_BUS = 4.3e6
 KERNELS = ("triton", "flash", "cudnn", "torch_flash")
 
@@ -73,15 +75,30 @@ def in_the_manual():
             yield inputs(32768 // tokens, tokens, group=512 // dim, dim=dim), True, times
 
 
-def test_the_estimates_agree_with_an_h100s_times(pretend):
-    rows = list(csv.DictReader(H100_TIMES))
-    assert len(rows) == 20
-    for row in rows:
+def measured(lines, pretend, card):
+    """Each row's times, and what `explain` says if only the backends that ran it can."""
+    for row in csv.DictReader(lines):
         sizes = {x: int(row[x]) for x in ("batch", "tokens", "kv_heads", "group", "dim", "slots")}
         times = {x: float(row[x]) for x in KERNELS if row[x]}
-        said = explain(moda_attention, *inputs(**sizes), causal=row["causal"] == "1")
+        pretend(90, **card)
+        for name in set(KERNELS) - set(times):
+            moda.REGISTRY.backends[name] = Backend(name, print, lambda call: ["did not run"])
+        yield times, explain(moda_attention, *inputs(**sizes), causal=row["causal"] == "1")
+
+
+@pytest.mark.parametrize(
+    ("lines", "card", "count", "tolerance"),
+    [(H100_TIMES, {}, 20, 0.11), (HELD_OUT, {"bus": H200_BUS}, 10, 0.16)],
+    ids=["fitted", "held out"],
+)
+def test_the_estimates_agree_with_measured_times(pretend, lines, card, count, tolerance):
+    rows = list(measured(lines, pretend, card))
+    assert len(rows) == count
+    for times, said in rows:
         assert times[said.chosen] <= 1.02 * min(times.values())
-        assert {x: said.estimates[x] / 1e3 for x in times} == pytest.approx(times, rel=0.11)
+        if lines is H100_TIMES or min(times.values()) > 2:  # A slow host set the shorter ones.
+            estimated = {x: said.estimates[x] / 1e3 for x in times}
+            assert estimated == pytest.approx(times, rel=tolerance)
 
 
 def test_the_choice_is_the_fastest_in_the_manuals_tables(pretend):

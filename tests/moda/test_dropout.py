@@ -146,7 +146,10 @@ def block_gradients(backend, call=models.directly, training=True):
 @pytest.mark.parametrize("mode", MODES)
 def test_a_recomputation_drops_the_same_weights(backend, mode):
     torch.compiler.reset()
-    assert_same(block_gradients(backend, MODES[mode]()), block_gradients("torch"), 1e-4)
+    # On a GPU a compiled checkpoint has generators of its own, as in `test_under_inductor`.
+    with torch._functorch.config.patch(graphsafe_rng_functionalization=False):
+        got = block_gradients(backend, MODES[mode]())
+    assert_same(got, block_gradients("torch"), 1e-4)
 
 
 def test_layers_drop_only_in_training_mode():

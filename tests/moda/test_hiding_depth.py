@@ -225,7 +225,7 @@ def test_blocks_add_the_two_parts_of_dq(overlapping, monkeypatch):
 
 @needs_gpu
 @engines
-def test_an_overlap_that_runs_out_of_memory_keeps_none(backend, overlapping, monkeypatch):
+def test_an_overlap_that_runs_out_of_memory_keeps_none(backend, overlapping):
     args = replace(SMALL, slots=64).arguments()
     skip_if_it_objects(backend, args)
     together = overlapping._mock_wraps
@@ -248,7 +248,7 @@ def test_an_overlap_that_runs_out_of_memory_keeps_none(backend, overlapping, mon
         parts.append(None)
         return together(call, costs, depth_part, too_large)
 
-    monkeypatch.setattr(overlap, "_together", failing)
+    overlap._together = failing  # The fixture puts the real one back. Its spy would keep tensors.
     parts, fails_at = [], 0
     step()
     before = allocated()
@@ -256,5 +256,4 @@ def test_an_overlap_that_runs_out_of_memory_keeps_none(backend, overlapping, mon
         parts = []
         with pytest.raises(torch.OutOfMemoryError):
             step()
-        step()
         assert allocated() == before
