@@ -1,14 +1,18 @@
 """Reads the text to train on."""
 
 from pathlib import Path
+from pydoc_data.topics import topics
 
 TEXT_HELP = "a text file in any encoding; Python's language reference by default"
 
 
+def documents() -> list[str]:
+    """The paragraphs of Python's language reference."""
+    return [x for topic in topics.values() for x in topic.split("\n\n") if x]
+
+
 def read_bytes(path: Path | None) -> bytes:
     if path is None:
-        from pydoc_data.topics import topics
-
         return "\n".join(topics.values()).encode()
     try:
         data = path.read_bytes()

@@ -105,7 +105,7 @@ def integer(name: str, value: Any, least: int) -> int:
 
 
 def slot_layers(value: Any, layers: int) -> list[int] | None:
-    """In order, and as Python's own types, which a config can save."""
+    """Checks the indices of the layers that write slots, and returns them as a sorted list."""
     if value is None:
         return None
     value = value.tolist() if hasattr(value, "tolist") else value

@@ -190,10 +190,10 @@ def test_llama(tiny_llama, monkeypatch, tmp_path):
 
 
 def test_the_same_fine_tune_with_no_depth(fine_tune):
-    (ours,), (stock,) = (
-        fine_tune(*options)["held-out loss"].values() for options in (["a"], ["b", "--no-depth"])
-    )
-    assert ours["0"] == pytest.approx(stock["0"], abs=1e-5) and ours["4"] != stock["4"] < stock["0"]
+    reports = fine_tune("a"), fine_tune("b", "--no-depth")
+    (ours,), (stock,) = (report["held-out loss"].values() for report in reports)
+    assert ours["0"] == pytest.approx(stock["0"], abs=1e-5) and stock["4"] < stock["0"]
+    assert [any(report["depth share"]["after"]) for report in reports] == [True, False]
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """Layers for building MoDA models."""
 
+from moda_dispatch.arguments import slot_layers as checked_slot_layers
 from moda_dispatch.nn.attention import MoDAttention
 from moda_dispatch.nn.block import MoDABlock
 from moda_dispatch.nn.cache import KVCache
@@ -19,6 +20,7 @@ __all__ = [
     "MoDABlock",
     "MoDAttention",
     "Rotation",
+    "checked_slot_layers",
     "record_depth_share",
     "tensor_parallel",
 ]

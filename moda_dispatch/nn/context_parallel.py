@@ -10,7 +10,7 @@ from moda_dispatch import arguments
 from moda_dispatch.nn.heads import norm_and_rotate
 from moda_dispatch.nn.stream import DepthStream
 
-_NOT_SHARDED = ("kv_end", "key_mask", "first_key")
+_NOT_SHARDED = ("kv_end", "key_mask")
 
 
 class _AllGather(torch.autograd.Function):
@@ -68,7 +68,10 @@ class ContextParallel:
     def attend(
         self, stream: Tensor, q: Tensor, k: Tensor, v: Tensor, causal: bool = True, **options: Any
     ) -> tuple[Tensor, Tensor]:
-        """`DepthStream.attend` for this rank's q, k and v. `cu_seqlens` cover all the ranks."""
+        """`DepthStream.attend` for this rank's q, k and v.
+
+        `cu_seqlens` cover all the ranks. `first_key` is a `shard` of the whole sequence's.
+        """
         for name in (*_NOT_SHARDED, *(() if causal else ("window",))):
             if options.get(name) is not None:
                 raise ValueError(f"context parallelism with causal={causal} cannot take {name}")
@@ -86,11 +89,16 @@ class ContextParallel:
             return DepthStream.attend(stream, q, k, v, causal=False, **options)
         if offsets is not None:
             offsets = arguments.offsets("cu_seqlens", offsets, len(k), ("", None), q.device)
+        if (first_key := options.get("first_key")) is not None:
+            arguments.local_tensor("first_key", first_key, axes := ("B", "this rank's T"))
+            arguments.shape("first_key", first_key, axes, q.shape[:2])
         size, outs = q.shape[axis] // 2, []
         for first, chunk in zip((0, size), self._chunks, strict=True):
             # A causal mask lines the last query up with the last key, in each sequence.
             seen = (chunk + 1) * size if causal else k.shape[axis]
             inputs = q.narrow(axis, first, size), k.narrow(axis, 0, seen), v.narrow(axis, 0, seen)
+            if first_key is not None:
+                options["first_key"] = first_key.narrow(1, first, size)
             if offsets is not None:
                 options["cu_seqlens"] = (offsets - chunk * size).clamp(0, size)
                 options["cu_seqlens_k"] = offsets.clamp(max=seen)

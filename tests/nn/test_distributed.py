@@ -12,7 +12,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.utils.checkpoint import checkpoint
 
 from moda_backends.stream.gradient import Gradient
-from moda_dispatch.nn import ContextParallel
+from moda_dispatch.nn import ContextParallel, Rotation
 from tests import models
 from tests.models import assert_same, concatenated, gradients, loss_of
 from tests.ranks import on_ranks, whole
@@ -98,6 +98,15 @@ def context_parallel_with_ignored_labels():
     return gradients(model.stack, x, loss)
 
 
+def documents(parallel=None):
+    """Rows whose documents start in different ranks' chunks."""
+    first_key = torch.tensor([[0] * 4 + [4] * 7 + [11], [0] * 7 + [7] * 5])
+    model, shard = Model(), (lambda x, axis=1: x) if parallel is None else parallel.shard
+    options = {"first_key": shard(first_key), "context_parallel": parallel}
+    rotation = Rotation.at(shard(torch.arange(12), 0), 8, 100.0)
+    return model(shard(whole_batch(model)), rotation=rotation, **options).detach()
+
+
 def fsdp_under_autocast(cast_forward_inputs):
     model, mesh = Model(dtype=torch.float32), dist.device_mesh.init_device_mesh("cpu", (RANKS,))
     policy = MixedPrecisionPolicy(torch.float32, cast_forward_inputs=cast_forward_inputs)
@@ -129,6 +138,7 @@ def everything(folder):
         "FSDP2 with mixed precision": fsdp(param_dtype=torch.float32),
         **{name: context_parallel(options) for name, options in CONTEXT.items()},
         "ignored labels": context_parallel_with_ignored_labels(),
+        "documents": ContextParallel().gather(documents(ContextParallel())),
         "autocast": [fsdp_under_autocast(cast) for cast in (False, True)],
         "length": refusal(lambda parallel, model: parallel.shard(torch.zeros(1, 6))),
         "masked": refusal(
@@ -184,6 +194,10 @@ def test_context_parallel_with_ignored_labels(by_rank):
     expected = gradients(stack, x, lambda: F.cross_entropy(concatenated(stack, x).mT, labels))
     for results in by_rank:
         assert_same(results["ignored labels"], expected)
+
+
+def test_context_parallel_with_first_keys(by_rank):
+    assert_same(by_rank[0]["documents"], documents())
 
 
 def test_fsdp_under_autocast_must_not_cast_the_stream(by_rank):

@@ -1,0 +1,1 @@
+"""MoDA in OLMo-core."""
