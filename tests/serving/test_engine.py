@@ -1,9 +1,12 @@
 """vLLM's tokens and log-probabilities against transformers'."""
 
+import json
 import re
+from pathlib import Path
 
 import pytest
 from safetensors.torch import load_file, save_file
+from vllm import SamplingParams
 
 from tests.serving.engines import MODELS, PROMPTS, check, engine, generate, saved
 
@@ -48,3 +51,15 @@ def test_weights_as_trl_sends_them_under_lora(tmp_path):
     save_file(doubled, tmp_path / "model.safetensors")
     with engine(tmp_path) as llm:
         check(model, generate(llm))
+
+
+def test_a_model_that_olmo_core_trained():
+    folder = Path(__file__).with_name("from_olmo_core")
+    prompt, expected = json.loads((folder / "olmo_core.json").read_text()).values()
+    sampling = SamplingParams(max_tokens=1, prompt_logprobs=0, detokenize=False)
+    with engine(folder) as llm:
+        (result,) = llm.generate({"prompt_token_ids": prompt}, sampling, use_tqdm=False)
+    got = [
+        x[token].logprob for x, token in zip(result.prompt_logprobs[1:], prompt[1:], strict=True)
+    ]
+    assert got == pytest.approx(expected, abs=1e-4)
