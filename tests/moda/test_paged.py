@@ -58,7 +58,7 @@ DECODE = Case(batch=3, tq=1, tk=80, kv_end=(80, 17, 0), lse=True)
 MIXED = Case(tq=12, tk=150, cu_q=(0, 1, 7, 7, 8, 11), cu_k=(0, 70, 76, 90, 91, 150), lse=True)
 CASES = {
     "decode": DECODE,
-    "split keys": Case(batch=1, tq=1, tk=1152, kv_end=(1101,), kv_heads=1, lse=True),
+    "split keys": Case(batch=1, tq=1, tk=640, kv_end=(601,), kv_heads=1, lse=True),
     "chunked prefill": Case(tk=80, kv_end=(80, 40), v_dim=32, bias=True),
     "every option": Case(
         tk=80, kv_end=(79, 45), kv_start=(20, 0), window=40, softcap=3.0, sinks=True, shown=0.7
@@ -67,7 +67,7 @@ CASES = {
     "no depth": Case(tk=80, kv_end=(66, 80), slots=None),
     "packed, mixed": MIXED,
     "packed, decode": Case(tq=4, tk=150, cu_q=(0, 1, 2, 3), cu_k=(0, 16, 17, 150), window=20),
-    "packed, split keys": Case(tq=2, tk=1200, cu_q=(0, 1, 2), cu_k=(0, 1100, 1200), kv_heads=1),
+    "packed, split keys": Case(tq=2, tk=700, cu_q=(0, 1, 2), cu_k=(0, 600, 700), kv_heads=1),
     "packed, no sequences": Case(tq=2, tk=4, cu_q=(0,), lse=True),
 }
 

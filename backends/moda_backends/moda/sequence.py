@@ -16,7 +16,7 @@ from moda_backends.moda.call import (
 from moda_backends.moda.kernels import sequence as kernels
 from moda_backends.moda.kernels.dropout import Dropout
 from moda_backends.moda.pytorch.dropout import terms as dropout_terms
-from moda_backends.moda.tiles import LEAST_STEPS_TO_SPLIT, MAX_PARTS, heads_per_tile, parts_to_fill
+from moda_backends.moda.tiles import MAX_PARTS, heads_per_tile, parts_to_fill
 from moda_backends.triton_common.bounds import Limits
 from moda_backends.triton_common.compiling import compiled_together
 from moda_backends.triton_common.launch import (
@@ -131,7 +131,7 @@ def _forward(call: MoDACall, tiles: Tiles | None, fused: bool) -> tuple[Tensor, 
     visible = min(call.k_total, sum(call.reach) + queries)
     # Partial results cost memory, which only pays where the keys far outnumber the queries.
     steps = visible // max(tiles.keys, 2 * queries * group)
-    parts = 1 if fused or steps < LEAST_STEPS_TO_SPLIT else parts_to_fill(programs, steps, 2, gpu)
+    parts = 1 if fused else parts_to_fill(programs, steps, 2, gpu)
 
     out, lse = empty_results(call)
     partial_out, partial_lse = (x if parts == 1 else partials(x, parts) for x in (out, lse))

@@ -14,7 +14,6 @@ from moda_backends.triton_common.tiles import (
 DepthKernel = Literal["forward", "backward"]
 
 MAX_PARTS = 64
-LEAST_STEPS_TO_SPLIT = 16  # With fewer, combining the parts takes as long as splitting saves.
 # With the depth part in the same kernel: for Hopper, 16 bits and heads up to this size.
 FUSED_HEAD_SIZE = 64
 FUSED_FORWARD, FUSED_BACKWARD = Tiles(64, 64, 4, 3, 128), Tiles(64, 64, 4, 3, 168)
