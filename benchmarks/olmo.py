@@ -1,7 +1,9 @@
 """A step of OLMo-core's own train module on the paper's model: with 8 slots, and as it comes."""
 
+import contextlib
 import dataclasses
 import functools
+import gc
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -14,6 +16,10 @@ from benchmarks.timing import Step, median_ms, progress
 from examples import one_process
 
 OURS, MODEL, BATCH = "8 slots", "700M-8-slots", 4
+LAYOUTS = {
+    "unsharded": ["train_module.dp_config=null", "train_module.autocast_precision=bfloat16"],
+    "FSDP2, in a world of one": [],
+}
 
 
 def _step(trainer: Any, ids: torch.Tensor) -> None:
@@ -43,15 +49,31 @@ def step_of(name: str, folder: Path, overrides: list[str]) -> Step:
     return functools.partial(_step, trainer, ids.to(trainer.device))
 
 
+def _stock_backends() -> list[str]:
+    from olmo_core.nn.attention import AttentionBackendName
+
+    found = []
+    for name in ("torch", "flash_2", "flash_3", "flash_4"):
+        with contextlib.suppress(RuntimeError):
+            AttentionBackendName(name).assert_supported()
+            found.append(name)
+    return found
+
+
+def measure(overrides: list[str]) -> dict[str, Any]:
+    torch.compiler.reset()
+    gc.collect()
+    with tempfile.TemporaryDirectory() as folder, torch._dynamo.config.patch(recompile_limit=16):
+        steps = {x: step_of(x, Path(folder), overrides) for x in (OURS, *_stock_backends())}
+        for step in steps.values():
+            step()
+        times = median_ms(steps, rounds=5, round_ms=600)
+    fastest = min(x for name, x in times.items() if name != OURS)
+    return {"ms": times, "over the fastest stock model": times[OURS] / fastest}
+
+
 def run() -> dict[str, Any]:
     if not contenders.peer("olmo_core"):
         return {"skipped": "it needs OLMo-core"}
     one_process.start_unless_launched()
-    stock = ["torch", *["flash_4"] * bool(contenders.peer("flash_attn.cute"))]
-    with tempfile.TemporaryDirectory() as folder, torch._dynamo.config.patch(recompile_limit=16):
-        steps = {name: step_of(name, Path(folder), []) for name in (OURS, *stock)}
-        for step in steps.values():
-            step()
-        times = median_ms(steps, rounds=5, round_ms=600)
-    torch.distributed.destroy_process_group()
-    return {"ms": times, "over the fastest stock model": times[OURS] / min(times[x] for x in stock)}
+    return {name: measure(overrides) for name, overrides in LAYOUTS.items()}

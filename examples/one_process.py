@@ -1,5 +1,6 @@
 """Lets a framework that expects torchrun start without it."""
 
+import atexit
 import os
 
 import torch
@@ -17,3 +18,4 @@ def start_unless_launched() -> None:
     for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):  # Nobody else need reach it.
         os.environ.setdefault(name, "lo")
     dist.init_process_group(backend(), store=dist.HashStore(), rank=0, world_size=1)
+    atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())

@@ -37,11 +37,10 @@ class MoDAttention(Module):
     def forward(
         self, q: Tensor, k: Tensor, v: Tensor, *, attention_masks: Depth, scale: float | None,
         enable_gqa: bool,
-    ) -> Tensor:  # fmt: skip
+    ) -> Any:  # fmt: skip
         depth = attention_masks
         attend: Any = DepthStream.attend if depth.parallel is None else depth.parallel.attend
         options = {"append": self.writes, "first_key": depth.first_key, "scale": scale}
-        out: Tensor
         out, depth.stream = attend(depth.stream, q, k, v, **options)
         return out
 

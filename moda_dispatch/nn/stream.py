@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from moda_backends.core import private
 from moda_backends.moda.call import MoDABackend, MoDACall
-from moda_backends.stream import handles, operators
+from moda_backends.stream import decoding, handles, operators
 from moda_backends.stream.call import UNCHANGED, Choice, Slot, SlotShape, Transform
 from moda_backends.stream.tiles import FEW_SLOTS
 from moda_dispatch import arguments, checks, moda
@@ -351,6 +351,9 @@ def _attend(
     # The attention's backward can add a slot's gradient to dk and dv only if they match.
     at_once = append and (keys == tokens or not call.needs_grad)
     is_stream_work = handles.has_slots(stream) or (at_once and handles.is_empty(stream))
+    if is_stream_work and backend.name == "triton" and q_by is UNCHANGED and first_token is None:
+        if not is_packed and (decoded := decoding.attend(stream, call, append)) is not None:
+            return decoded
     if is_stream_work and backend._passes is not None:
         choice = Choice(backend.name, first_token, at_once, q_by.weight, q_by.eps)
         shape = SlotShape(batch, tokens, heads, dim, v_dim)

@@ -29,7 +29,7 @@ from moda_backends.norm_rope.operator import NormRopeCall
 from moda_backends.stream.buffer import Memory, write
 from moda_backends.stream.call import NEITHER, UNCHANGED, Pair, SlotShape, Transform
 from moda_backends.stream.gradient import Gradient
-from moda_backends.stream.launchers import few_slots_backward
+from moda_backends.stream.launchers import Step, decode, few_slots_backward
 from tests.triton_common.descriptors import bad_descriptors
 from tests.triton_common.helper_names import refusing_clashes
 from tests.triton_common.operands import overwritten_operands
@@ -174,6 +174,10 @@ def through_a_stream(call, in_eight_bits=False, overlapped=False):
     exact, rounded = memory.places(slots)
     if is_square := shape.dim == shape.v_dim:
         write(Pair(k, k), by, exact or Pair(k, k), rounded)
+    if exact:
+        index, per_head = k.new_empty(2, dtype=torch.long), k.new_empty(call.q.shape[2])
+        tensors = call.q[:, :1], k, call.v, *memory, exact.k, index, index.bool()
+        decode(Step(*tensors, per_head, per_head, slots % 2, 0.1, True))
     call = call._replace(depth_k=memory.depth_k, depth_v=memory.depth_v)
     gradient = Gradient(shape, k.dtype, k.device, slots)
     gradient, entry = gradient.plus(gradient.empty(slots)).with_entry(call.q, 0.1, 9)

@@ -19,6 +19,7 @@ KERNELS = {
     "moda.sequence.backward_keys",
     "moda.depth.forward",
     "moda.depth.backward",
+    "stream.decoding.attend",
     "stream.ledger.settle",
     "stream.slots.write",
     "stream.slots.backward",

@@ -134,11 +134,12 @@ def _hides_gradients() -> bool:
     return any(needs) or not needs
 
 
-def handle_for(slots: Slots, stream: Stream) -> Tensor:
+def handle_for(slots: Slots, stream: Stream, zeros: Tensor | None = None) -> Tensor:
     buffer, untracked = slots.buffer, not stream.grad_enabled and _hides_gradients()
     offloading.wrap_hooks()
-    state = Slots(*slots[:5], untracked, private.backward_id())
-    return hang(state, buffer.memory.depth_k.new_zeros(buffer.handle_shape, dtype=buffer.dtype))
+    if zeros is None:
+        zeros = buffer.memory.depth_k.new_zeros(buffer.handle_shape, dtype=buffer.dtype)
+    return hang(Slots(*slots[:5], untracked, private.backward_id()), zeros)
 
 
 def slots_of(handle: Tensor) -> Slots:

@@ -1,7 +1,10 @@
 """Launches the stream's kernels. Slots and their gradients come as [B, T, L, 2, Hkv, D]."""
 
+from typing import NamedTuple
+
 from torch import Tensor
 
+from moda_backends.core.gpu import describe
 from moda_backends.core.tensors import ceil_div
 from moda_backends.core.wiring import Grads
 from moda_backends.moda.call import Entry, MoDACall, Upstream
@@ -9,7 +12,7 @@ from moda_backends.moda.eight_bit import shared_width
 from moda_backends.norm_rope.launchers import transform, weight_grads, weight_parts
 from moda_backends.norm_rope.operator import NormRopeCall
 from moda_backends.stream.call import Ledger, Pair, Transform
-from moda_backends.stream.kernels import few_slots
+from moda_backends.stream.kernels import decoding, few_slots
 from moda_backends.stream.kernels import ledger as ledger_kernels
 from moda_backends.stream.kernels import slots as kernels
 from moda_backends.stream.tiles import (
@@ -19,9 +22,9 @@ from moda_backends.stream.tiles import (
     ledger_rows,
     slot_rows,
 )
-from moda_backends.triton_common.launch import precision, slot_view, view
+from moda_backends.triton_common.launch import dense, head_size, launch, precision, slot_view, view
 from moda_backends.triton_common.launch_cache import cached, start
-from moda_backends.triton_common.tiles import MIN_TILE, head_rows
+from moda_backends.triton_common.tiles import MIN_TILE, decode_tiles, head_rows
 from moda_backends.triton_common.views import SlotView
 
 
@@ -114,3 +117,33 @@ def settle(total: Tensor, base: Tensor | None, ledger: Ledger, slots: int) -> No
             num_warps=together,
             num_stages=1,
         )
+
+
+class Step(NamedTuple):
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    depth_k: Tensor
+    depth_v: Tensor
+    newest: Tensor  # the keys of the last slot, or of the one to append
+    kv_start: Tensor | None
+    key_mask: Tensor | None
+    depth_bias: Tensor | None
+    depth_gate: Tensor | None
+    first: int  # of the keys in the window
+    scale: float
+    appends: bool
+
+
+@cached
+def decode(step: Step) -> tuple[Tensor, Tensor | None]:
+    """Returns out and, if it appends, the zeros of a new handle."""
+    (batch, _, heads, _), (_, keys, kv_heads, v_dim) = step.q.shape, step.v.shape
+    out = step.q.new_empty((batch, 1, heads, v_dim))
+    capacity = step.depth_k.shape[2]
+    zeros = out.new_empty((capacity, kv_heads, v_dim)) if step.appends else None
+    tiles = decode_tiles(out.itemsize, head_size(step), describe(out.device))
+    args = (view(out), zeros, *map(view, step[:3]), *map(slot_view, step[3:5]), step.newest)
+    sizes = step.first, keys, capacity, kv_heads, heads // kv_heads
+    launch(decoding.attend, batch * kv_heads, tiles, step, *args, *map(dense, step[6:10]), *sizes)
+    return out, zeros
