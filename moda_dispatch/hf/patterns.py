@@ -34,9 +34,6 @@ def chunk_starts(position: Tensor, origin: Any, chunk: int) -> Tensor:
 
 def _sees_next(visible: Any, batch: int, tokens: int, first: Any, device: Any) -> Tensor:
     """Blocks that attend both ways, and packing that is not causal, both show at their edges."""
-    if masks.can_read(torch.empty(0, device=device)):
-        # On the host a window costs no wait. Only a pattern made of the GPU's tensors does.
-        device, first = "cpu", int(first)
     sample = torch.arange(batch, device=device)[:, None]
     queries = torch.arange(tokens, device=device) + first
     seen: Tensor = visible(sample, sample.new_zeros(()), queries[None, :-1], queries[None, 1:])
@@ -76,13 +73,14 @@ def describe_mask(
     # transformers needs vmap only for a family's own overlays, and an "or" only for blocks.
     is_own = use_vmap or mask_function.__name__ == "or_mask"
     is_plain = mask_function is _PLAIN[0] or mask_function is _PLAIN[1]
+    is_chunked = local_size and local_size == getattr(config, "attention_chunk_size", None)
     if not is_own and not is_plain and q_length > 1:
-        as_said = (
-            _sees_next(mask_function, batch_size, q_length, q_offset, device) != causal
-        ).all()
+        # On the host a window costs no wait. Chunks are made of the device's tensors.
+        on_host = not is_chunked and masks.can_read(torch.empty(0, device=device))
+        place = (int(q_offset), "cpu") if on_host else (q_offset, device)
+        as_said = (_sees_next(mask_function, batch_size, q_length, *place) != causal).all()
         if not (is_own := masks.can_read(as_said) and not as_said):
             masks.require(as_said, _UNKNOWN)
-    is_chunked = local_size and local_size == getattr(config, "attention_chunk_size", None)
     if not is_own and not is_chunked:
         return mask
     position = torch.arange(-q_length, 0, device=device) + end  # among the keys
