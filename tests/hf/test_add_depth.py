@@ -87,7 +87,8 @@ def test_packing(family, offsets):
     ids, positions = (IDS, POSITIONS) if offsets is None else (IDS[:1], POSITIONS[:1])
     more = {} if offsets is None else {"cu_seq_lens_q": torch.tensor(offsets, device=DEVICE)}
     got = trained(converted(family).train(), ids, position_ids=positions, **more)
-    if family != "gpt_oss" or not is_before("5.27"):  # whose own mask ignores packing
+    # Their own masks ignored packing, or counted chunks from the row's start.
+    if family not in ("gpt_oss", "llama4_text") or not is_before("5.27"):
         assert_same(got, trained(concatenated(family), ids, position_ids=positions))
     assert_same(got["logits"][0, 4:], converted(family)(IDS[:1, 4:]).logits[0])
 

@@ -89,5 +89,6 @@ def attend(call: MoDACall) -> MoDAResult:
         (share, weight), lse = _softmax([lse, on_slots])  # All of the above is now a single key.
         both = share * out + (dropped(weight).transpose(2, 3) @ depth_v).transpose(2, 3)
         out = both if call.depth_gate is None else out + by_head(call.depth_gate) * (both - out)
-    out = out.flatten(1, 2).transpose(1, 2).to(call.q.dtype).contiguous()
-    return out, lse.flatten(1, 2).squeeze(-1)
+    # PyTorch 2.11 cannot join the heads' two axes while their strides depend on T.
+    out, lse = (x.permute(0, 3, 1, 2, 4).contiguous().flatten(2, 3) for x in (out, lse))
+    return out.to(call.q.dtype), lse.squeeze(-1).mT.contiguous()
