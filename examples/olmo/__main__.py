@@ -4,6 +4,7 @@ Further arguments override its config, as in --trainer.max_duration.value=80.
 """
 
 import argparse
+import json
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,15 @@ def write_tokens(path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with outputs.replacing(path) as draft:
         np.array(tokens, np.uint16).tofile(draft)
+
+
+def refuse_another_models_checkpoints(config: Any) -> None:
+    """They would load, since the weights do not show which blocks write slots."""
+    for path in Path(config.trainer.save_folder).glob("step*/config.json"):
+        saved = json.loads(path.read_bytes())["model"]
+        for name in ("slot_layers", "ffn_slot"):
+            if (then := saved.get(name)) != getattr(config.model, name):
+                raise SystemExit(f"{path.parent} has {name}={then}: choose another --out")
 
 
 def trainer_for(config: Any) -> Any:
@@ -48,6 +58,7 @@ def main() -> None:
     try:
         tokens = folder / "python-reference.npy"
         config = configs.experiment(args.name, folder, tokens, on_gpu).merge(overrides)
+        refuse_another_models_checkpoints(config)
         if get_local_rank() == 0 and str(tokens) in (config.dataset.paths or ()):
             write_tokens(tokens)
         barrier()

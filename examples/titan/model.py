@@ -177,4 +177,8 @@ def with_depth(config: Any, slot_layers: Sequence[int] | None = None) -> Any:
         parallelize_fn=functools.partial(_parallelize, spec.parallelize_fn),
         state_dict_adapter=None,  # transformers would open its files as a model with no depth.
     )  # fmt: skip
-    return dataclasses.replace(config, model_spec=spec)
+    # The weights do not show which blocks write, so another model's checkpoint would resume.
+    folder = "-".join(map(str, (config.checkpoint.folder, "slots", *(listed or ()))))
+    folder += "-all" if listed is None else ""
+    checkpoint = dataclasses.replace(config.checkpoint, folder=folder)
+    return dataclasses.replace(config, model_spec=spec, checkpoint=checkpoint)

@@ -21,7 +21,7 @@ from olmo_core.train.callbacks import Callback
 from transformers import AutoModelForCausalLM
 
 from examples.olmo import configs, to_transformers
-from examples.olmo.__main__ import trainer_for
+from examples.olmo.__main__ import refuse_another_models_checkpoints, trainer_for
 from examples.olmo.model import MoDATransformerConfig
 from tests.frameworks.common import ROOT, command, concatenating, counting_attentions, named
 from tests.models import assert_same
@@ -198,6 +198,12 @@ def test_the_command_learns_saves_and_resumes(trained):
     _, first, again = trained
     assert len(first) == 6 and first[-1] < first[0] - 0.5
     assert again == first[3:]
+
+
+def test_no_model_resumes_from_anothers_checkpoints(trained):
+    config = configs.experiment("tiny", trained[0].parent, trained[0], on_gpu=False)
+    with pytest.raises(SystemExit, match=r"has slot_layers=\[0, 2\]"):
+        refuse_another_models_checkpoints(config)
 
 
 def test_a_checkpoint_converts_to_transformers(trained, tmp_path):

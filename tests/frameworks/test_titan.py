@@ -127,6 +127,11 @@ def test_what_is_not_served_raises_at_the_start(by_rank, message):
     assert all(message in results[message] for results in by_rank)
 
 
+def test_no_model_resumes_from_anothers_checkpoints():
+    ours = (with_depth(llama3_debugmodel(), x) for x in (None, [], [0], [0, 1]))
+    assert len({x.checkpoint.folder for x in (*ours, llama3_debugmodel())}) == 5
+
+
 def test_bad_configs():
     with pytest.raises(ValueError, match="only Llama 3 and Qwen3"):
         with_depth(deepseek_v3_debugmodel())
