@@ -7,7 +7,7 @@ vLLM calls `register` in every process, whatever the model. So this package stan
 import logging
 from typing import Any
 
-from moda_vllm import refusals
+from moda_vllm import internals, refusals
 
 
 def register() -> None:
@@ -23,7 +23,6 @@ def _register_configs() -> None:
 
     def from_dict(settings: dict[str, Any], **options: Any) -> Any:
         refusals.check_version()
-        refusals.check_family(settings.get("base_model_type", "moda"))
         import moda_dispatch.hf  # noqa: F401  (It replaces these stand-ins with the real classes.)
 
         return CONFIG_MAPPING[settings["model_type"]].from_dict(settings, **options)
@@ -36,11 +35,14 @@ def _register_configs() -> None:
 
 
 def _register_models() -> None:
+    from transformers.models.auto import modeling_auto
     from vllm import ModelRegistry
 
-    for name in refusals.ARCHITECTURES.values():
+    families = (
+        *modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values(),
+        *modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.values(),  # to be refused early
+    )
+    for name in {"MoDAForCausalLM", *(f"MoDA{x.removeprefix('MoDA')}" for x in families)}:
         ModelRegistry.register_model(name, "moda_vllm.model:MoDAForCausalLM")
-    if refusals.knows_this_version():
-        from vllm.model_executor.models.config import MODELS_CONFIG_MAP
-
-        MODELS_CONFIG_MAP.update(dict.fromkeys(refusals.ARCHITECTURES.values(), refusals.Checks))
+        if refusals.knows_this_version():
+            internals.register_model_config(name, refusals.Checks)

@@ -4,48 +4,75 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from vllm.utils.torch_utils import canonicalize_singleton_dim_strides
-from vllm.v1.attention.backends import fa_utils
-from vllm.v1.attention.backends.flash_attn import FlashAttentionBackend, FlashAttentionImpl
 
-from moda_backends.moda import depth
-from moda_dispatch import checks
+from moda_backends.moda import sinks
+from moda_vllm import internals
+
+FP8 = torch.float8_e4m3fn
 
 
-class Impl(FlashAttentionImpl):
-    def forward(
-        self, layer: Any, q: Tensor, slots: Tensor, _: Tensor, cache: Tensor, step: Any,
-        output: Tensor, **_scales: None,
-    ) -> Tensor:  # fmt: skip
-        if step is None:  # vLLM is measuring memory.
-            return output.zero_()
-        tokens = step.num_actual_tokens
-        q, out = q[:tokens], output[:tokens]
-        k, v = map(canonicalize_singleton_dim_strides, cache.transpose(1, 2).chunk(2, -1))
-        lengths = step.seq_lens
+def _in_fp8(layer: Any, q: Tensor, sequences: int) -> tuple[Tensor, dict[str, Tensor]]:
+    """The queries for an fp8 cache, and all three scales, which may differ by KV head."""
+    scales = {"q_descale": layer._q_scale, "k_descale": layer._k_scale, "v_descale": layer._v_scale}
+    grouped = q.unflatten(1, (layer.num_kv_heads, -1)) / layer._q_scale.reshape(-1, 1, 1)
+    most = torch.finfo(FP8).max
+    size = sequences, layer.num_kv_heads
+    return grouped.clamp_(-most, most).to(FP8).flatten(1, 2), {
+        n: x.expand(size) for n, x in scales.items()
+    }
+
+
+class Impl(internals.FlashAttentionImpl):  # type: ignore[name-defined]
+    def __init__(self, *args: Any, sinks: Tensor | None = None, **options: Any) -> None:
+        super().__init__(*args, **options)
+        self.own_sinks = sinks  # We add them, since FlashAttention-2 cannot.
+        self.supports_quant_query_input = False  # Depth needs the queries unrounded.
+
+    def _sequence(self, layer: Any, q: Tensor, cache: Tensor, step: Any, out: Tensor) -> Any:
+        """The stock forward makes this call too, but does not return the lse."""
+        k, v = map(internals.canonicalize_singleton_dim_strides, cache.transpose(1, 2).chunk(2, -1))
+        lengths, scales = step.seq_lens, {}
+        if self.kv_cache_dtype.startswith("fp8"):
+            (q, scales), k, v = (
+                _in_fp8(layer, q, len(step.query_start_loc) - 1),
+                k.view(FP8),
+                v.view(FP8),
+            )
         if self.vllm_flash_attn_version == 2 and step.max_query_len == 1:
             # Rows that pad a decode batch have no keys, and FlashAttention-2 writes their lse of
             # +inf over real rows' (vllm-project/flash-attention#139). Their pages are all page 0.
             lengths = lengths.clamp(min=1)
-        # The stock forward makes this call too, but does not return the lse.
-        lse = fa_utils.flash_attn_varlen_func(
+        return internals.fa_utils.flash_attn_varlen_func(
             q=q, k=k, v=v, out=out, cu_seqlens_q=step.query_start_loc, seqused_k=lengths,
             max_seqlen_q=step.max_query_len, max_seqlen_k=step.max_seq_len, causal=True,
             block_table=step.block_table, softmax_scale=self.scale, return_softmax_lse=True,
-            window_size=list(self.sliding_window), scheduler_metadata=step.scheduler_metadata,
-            num_splits=step.max_num_splits, fa_version=self.vllm_flash_attn_version,
+            window_size=list(self.sliding_window), softcap=self.logits_soft_cap,
+            scheduler_metadata=step.scheduler_metadata, num_splits=step.max_num_splits,
+            fa_version=self.vllm_flash_attn_version, **scales,
         )[1]  # fmt: skip
-        if layer.live_slots:
-            options = {"scale": self.scale, "depth_bias": layer.depth_bias}
-            options["depth_gate"] = layer.depth_gate
-            call = checks.depth_call(q, *layer.depth(slots, tokens), partial=(out, lse), **options)
-            # This is `depth_attention`, but in place, which spares a copy into vLLM's output.
-            merged_lse = torch.empty(call.lse_shape, dtype=lse.dtype, device=lse.device)
-            depth.launch_forward(depth.DepthCall.of(call), out[None], merged_lse, None, None, None)
-        return output
+
+    def _rest(self, layer: Any, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor) -> None:
+        if self.own_sinks is not None:
+            sinks.add(out[None], (lse := lse.contiguous())[None], self.own_sinks, None)
+        layer.depth.add(q, out, lse, True, scale=self.scale, softcap=self.logits_soft_cap or None)
+        layer.depth.write_own(k, v)
+
+    def forward(
+        self, layer: Any, q: Tensor, k: Tensor, v: Tensor, cache: Tensor, step: Any, output: Tensor,
+        **_scales: None,
+    ) -> Tensor:  # fmt: skip
+        if step is not None:
+            q, k, v, out = (x[: step.num_actual_tokens] for x in (q, k, v, output))
+            self._rest(layer, q, k, v, out, self._sequence(layer, q, cache, step, out))
+            return output
+        # vLLM is measuring memory, as it starts. Our kernels for short and long steps compile now.
+        for tokens in (min(2, len(q)), len(q)) if q.is_cuda else ():
+            lse = q.new_zeros((q.shape[1], tokens), dtype=torch.float32)
+            self._rest(layer, q[:tokens], k[:tokens], v[:tokens], output[:tokens].zero_(), lse)
+        return output.zero_()
 
 
-class Backend(FlashAttentionBackend):
+class Backend(internals.FlashAttentionBackend):  # type: ignore[name-defined]
     @staticmethod
     def get_impl_cls() -> type[Impl]:
         return Impl

@@ -1,77 +1,109 @@
-"""The model that vLLM runs, for every family."""
+"""The model that vLLM runs, for every family: its transformers back end, on our attention."""
 
 from moda_vllm import refusals
 
 refusals.check_version()  # before another release's internals fail less clearly
 
+import copy
+import os
 from collections.abc import Iterable
 from typing import Any
 
-from torch import Tensor, nn
-from vllm.compilation.decorators import support_torch_compile
-from vllm.model_executor.layers.layernorm import RMSNorm
-from vllm.model_executor.layers.logits_processor import LogitsProcessor
-from vllm.model_executor.layers.vocab_parallel_embedding import (
-    ParallelLMHead,
-    VocabParallelEmbedding,
-)
-from vllm.model_executor.models.utils import AutoWeightsLoader, maybe_prefix
+import torch
+from torch import Tensor
+from transformers import LlamaConfig
 
-from moda_vllm import families
-from moda_vllm.layers import Block, Rope, head_size
+from moda_backends.triton_common.support import MAX_HEAD_SIZE
+from moda_dispatch.dispatch import AUTO, ENVIRONMENT_VARIABLE
+from moda_dispatch.hf import MoDAConfig
+from moda_dispatch.nn import checked_slot_layers
+from moda_vllm import adapters, depth, internals, own_model, paged
 
 
-@support_torch_compile(dynamic_arg_dims={"input_ids": 0, "positions": 0, "inputs_embeds": 0})
-class Body(nn.Module):
+def choose_backend(head_size: int, dtype: torch.dtype) -> Any:
+    platform = internals.current_platform
+    is_ours_to_choose = os.environ.get(ENVIRONMENT_VARIABLE, "").strip().lower() in ("", AUTO)
+    if is_ours_to_choose and platform.is_cuda() and head_size <= MAX_HEAD_SIZE:
+        from moda_vllm.flash import Backend
+
+        fits = Backend.supports_dtype(dtype) and Backend.supports_head_size(head_size)
+        if fits and Backend.supports_compute_capability(platform.get_device_capability()):
+            return Backend
+    return paged.Backend
+
+
+def _attention(**options: Any) -> Any:
+    backend = choose_backend(options["head_size"], torch.get_default_dtype())
+    return internals.Attention(**options, attn_backend=backend)
+
+
+class MoDAForCausalLM(internals.TransformersForCausalLM):  # type: ignore[name-defined]
+    def __new__(cls, *, vllm_config: Any, prefix: str = "") -> Any:
+        """A saved model's name does not say whether it has experts."""
+        return super().__new__(_WithExperts if vllm_config.model_config.is_moe else cls)
+
     def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:
-        super().__init__()
-        config = vllm_config.model_config.hf_config
-        design = families.design_of(config)
-        self.embed_tokens = VocabParallelEmbedding(config.vocab_size, config.hidden_size)
-        self.rope = Rope(config, vllm_config.model_config.max_model_len)
-        blocks = [
-            Block(config, design, index, f"{prefix}.layers.{index}")
-            for index in range(config.num_hidden_layers)
-        ]
-        self.layers = nn.ModuleList(blocks)
-        self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
-        last = blocks[-1].attention
-        self.slots_shape = (last.slot, 2, last.qkv_proj.num_kv_heads, head_size(config))
+        if lacking := internals.missing():
+            raise RuntimeError(f"MoDA models need {', '.join(lacking)}, which this vLLM lacks")
+        self._saved = saved = vllm_config.model_config.hf_config
+        super().__init__(vllm_config=vllm_config, prefix=prefix)
+        listed = checked_slot_layers(saved.slot_layers, saved.num_hidden_layers)
+        slots = 1 + getattr(saved, "ffn_slot", False)
+        self.depth_layers: dict[str, depth.Depth] = {}
+        for index, (path, _) in sorted(self.attention_fusers.items()):
+            owner, writes = self.get_submodule(path), listed is None or index in listed
+            layer = depth.Depth(owner, slots * writes, saved.slot_bits is not None)
+            self.depth_layers[path] = owner.attn.depth = layer
+            self._give_parameters(layer)
+        like = {"dtype": self.model_config.dtype, "device": self.device_config.device}
+        tokens = vllm_config.scheduler_config.max_num_batched_tokens
+        depth.share_slots(list(self.depth_layers.values()), tokens, like)
+        for block in self.model.layers if isinstance(saved, MoDAConfig) else ():
+            share = self.tp_group.rank_in_group * saved.num_key_value_heads
+            block.first_kv_head = share // self.tp_group.world_size
 
-    def forward(
-        self, input_ids: Tensor | None, positions: Tensor, inputs_embeds: Tensor | None = None
-    ) -> Tensor:
-        x = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
-        # A token reads only its own slots, so they last for one step and need no cache.
-        slots = x.new_empty(x.shape[0], *self.slots_shape)
-        for block in self.layers:
-            x = block(x, slots, self.rope, positions)
-        out: Tensor = self.norm(x)
-        return out
+    def _give_parameters(self, layer: depth.Depth) -> None:
+        heads, device = layer.owner.attn.num_heads, self.device_config.device
+        rank = self.tp_group.rank_in_group
 
+        def load(param: Tensor, loaded_weight: Tensor) -> None:  # vLLM passes these by name too.
+            param.data.copy_(loaded_weight.view(-1, heads)[rank])
 
-class MoDAForCausalLM(nn.Module):
-    def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:
-        super().__init__()
-        self.config = config = vllm_config.model_config.hf_config
-        self.model = Body(vllm_config=vllm_config, prefix=maybe_prefix(prefix, "model"))
-        self.lm_head = ParallelLMHead(config.vocab_size, config.hidden_size)
-        if config.tie_word_embeddings:
-            self.lm_head = self.lm_head.tie_weights(self.model.embed_tokens)
-        self.logits_processor = LogitsProcessor(config.vocab_size)
+        for name in ("depth_bias", "depth_gate"):
+            if getattr(self._saved, name, 0.0) is not None:  # A converted model always has a bias.
+                weight = torch.empty(heads, dtype=torch.float32, device=device)
+                setattr(layer.owner, name, weight := torch.nn.Parameter(weight, False))
+                vars(weight)["weight_loader"] = load
+        if (lora := self.vllm_config.lora_config) is not None:
+            adapters.follow_vllm()
+            layer.adapters = adapters.Adapters(self, lora.max_loras, heads, device)
 
-    def embed_input_ids(self, input_ids: Tensor) -> Any:
-        return self.model.embed_tokens(input_ids)
+    def _patch_config(self) -> None:
+        """The back end builds the family's own model, which knows nothing of depth."""
+        self.config = self.text_config = config = copy.deepcopy(self._saved)
+        if isinstance(config, MoDAConfig):
+            plan, config.__class__ = config.base_model_tp_plan, LlamaConfig
+            config.base_model_tp_plan, config.architectures = plan, []
+        else:
+            config.__class__ = config._stock
+            config.architectures = [x.removeprefix("MoDA") for x in config.architectures]
+        super()._patch_config()
 
-    def forward(
-        self, input_ids: Tensor | None, positions: Tensor, intermediate_tensors: None = None,
-        inputs_embeds: Tensor | None = None,
-    ) -> Any:  # fmt: skip
-        return self.model(input_ids, positions, inputs_embeds)
+    def _decorate_cls_for_torch_compile(self, cls: Any, **options: Any) -> None:
+        """vLLM changes the class, so it gets its own. A trainer here may use the family's."""
+        stock = own_model.Model if isinstance(self._saved, MoDAConfig) else cls
+        self._decoder = type(stock.__name__, (stock,), {"__module__": stock.__module__})
+        super()._decorate_cls_for_torch_compile(cls=self._decoder, **options)
 
-    def compute_logits(self, hidden_states: Tensor) -> Any:
-        return self.logits_processor(self.lm_head, hidden_states)
+    def _create_model(self) -> Any:
+        return self._decoder._from_config(self.config, dtype=self.model_config.dtype)
+
+    def _get_attn_cls(self) -> Any:
+        return _attention
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> Any:
-        names = families.weight_names(self.config)
-        return AutoWeightsLoader(self).load_weights(weights, mapper=names)
+        return super().load_weights((adapters.plain_name(name), x) for name, x in weights)
+
+
+class _WithExperts(MoDAForCausalLM, internals.TransformersMoEForCausalLM):  # type: ignore[name-defined]
+    pass

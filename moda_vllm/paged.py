@@ -5,14 +5,9 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from vllm.v1.attention.backend import (
-    AttentionBackend,
-    AttentionCGSupport,
-    AttentionImpl,
-    AttentionMetadataBuilder,
-)
 
 from moda_dispatch import moda_attention_varlen
+from moda_vllm import internals
 
 
 @dataclass
@@ -23,8 +18,8 @@ class Metadata:
     block_table: Tensor
 
 
-class Builder(AttentionMetadataBuilder):
-    _cudagraph_support = AttentionCGSupport.UNIFORM_BATCH
+class Builder(internals.AttentionMetadataBuilder):  # type: ignore[name-defined]
+    _cudagraph_support = internals.AttentionCGSupport.UNIFORM_BATCH
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:  # vLLM declares it abstract.
         super().__init__(*args, **kwargs)
@@ -37,13 +32,17 @@ class Builder(AttentionMetadataBuilder):
         return Metadata(step.num_actual_tokens, *bounds)
 
 
-class Impl(AttentionImpl):
+class Impl(internals.AttentionImpl):  # type: ignore[name-defined]
     """The cache is [all pages, Hkv, page size, 2 * D], with each key before its value."""
 
     def __init__(
         self, heads: int, head_size: int, scale: float, kv_heads: int, _alibi: None,
-        window: int | None, cache_dtype: str, *_: Any,
+        window: int | None, cache_dtype: str, softcap: float | None, *_: Any,
+        sinks: Tensor | None = None,
     ) -> None:  # fmt: skip
+        if cache_dtype.startswith("fp8"):
+            raise ValueError("a MoDA model's cache can be in fp8 only on FlashAttention 3")
+        self.logits, self.sinks = {"scale": scale, "softcap": softcap or None}, sinks
         self.num_heads, self.num_kv_heads, self.head_size = heads, kv_heads, head_size
         self.scale, self.window, self.kv_cache_dtype = scale, window, cache_dtype
 
@@ -56,21 +55,24 @@ class Impl(AttentionImpl):
             cache[places // size, :, places % size] = torch.cat([k, v], -1)[: len(places)]
 
     def forward(
-        self, layer: Any, q: Tensor, slots: Tensor, _: Tensor, cache: Tensor,
+        self, layer: Any, q: Tensor, k: Tensor, v: Tensor, cache: Tensor,
         step: Metadata | None, output: Tensor, **_scales: None,
     ) -> Tensor:  # fmt: skip
         if step is None:  # vLLM is measuring memory.
             return output.zero_()
-        k, v = cache.transpose(1, 2).chunk(2, -1)
-        output[: step.tokens] = moda_attention_varlen(
-            q[: step.tokens], k, v, *layer.depth(slots, step.tokens), cu_seqlens_q=step.cu_seqlens,
-            block_table=step.block_table, kv_end=step.kv_end, scale=self.scale, window=self.window,
-            depth_bias=layer.depth_bias, depth_gate=layer.depth_gate,
+        q, k, v = (x[: step.tokens] for x in (q, k, v))
+        out, lse = moda_attention_varlen(
+            q, *cache.transpose(1, 2).chunk(2, -1), cu_seqlens_q=step.cu_seqlens, return_lse=True,
+            block_table=step.block_table, kv_end=step.kv_end, window=self.window, sinks=self.sinks,
+            **self.logits,
         )  # fmt: skip
+        layer.depth.add(q, out, lse, False, **self.logits)
+        layer.depth.write_own(k, v)
+        output[: step.tokens] = out
         return output
 
 
-class Backend(AttentionBackend):
+class Backend(internals.AttentionBackend):  # type: ignore[name-defined]
     supported_dtypes: ClassVar = [torch.float16, torch.bfloat16, torch.float32]
     forward_includes_kv_cache_update = False
 

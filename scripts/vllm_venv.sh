@@ -7,10 +7,10 @@ stamp=.venv-vllm/installed
 if ! cmp -s pyproject.toml "$stamp"; then
   echo "Installing into .venv-vllm, which takes a few minutes and 3 GB." >&2
   pip install --quiet --no-compile uv torch triton
-  uv pip install --quiet --no-deps 'vllm==0.35.*'
+  uv pip install --quiet --no-deps 'vllm==0.36.*'
   gpu='^(torch|pynv|flashinfer|apache-tvm|tilelang|nvidia|nvtx|fastsafe|instanttensor|quack|tokenspeed|humming)'
   python -c 'import importlib.metadata as m; print(*m.requires("vllm"), sep="\n")' |
     grep -Eiv "$gpu|extra ==" |
-    uv pip install --quiet --requirements - --editable . 'numpy<2.4' pytest hypothesis
+    uv pip install --quiet --requirements - --editable . 'numpy<2.4' peft pytest hypothesis
   cp pyproject.toml "$stamp"
 fi

@@ -60,7 +60,7 @@ class OurAttention:
         if str(name).startswith(("vllm", "sglang")):  # We would bypass the engine's cache.
             raise ValueError(
                 f"the transformers back end of {name} cannot run a model with depth. vLLM serves "
-                "Llama, Qwen3 and OLMo2 models with depth unless model_impl is set"
+                "it unless model_impl is set"
             )
         self._attn_implementation_internal = attention.NAME
 

@@ -1,9 +1,16 @@
 """Runs vLLM's GPU wheel on a CPU: PyTorch stands in for its layers, and Triton is interpreted."""
 
 import torch
+import torch.nn.functional as F
 from vllm.platforms.cpu import CpuPlatform
 
 from tests import interpreter
+
+
+def _experts(output, x, w13, w2, _bias, _down_bias, shares, chosen, *options):
+    assert "silu" in options
+    gate, up = torch.einsum("tefd,td->tef", w13[chosen], x).chunk(2, -1)
+    output.copy_(torch.einsum("tedf,tef,te->td", w2[chosen], F.silu(gate) * up, shares))
 
 
 class WithoutKernels(CpuPlatform):
@@ -12,6 +19,8 @@ class WithoutKernels(CpuPlatform):
         interpreter.enable()
         if not hasattr(torch.ops._C, "init_cpu_memory_env"):
             torch.ops._C.init_cpu_memory_env = lambda nodes: None
+            torch.ops._C.prepack_moe_weight = lambda weight, output, isa: output.copy_(weight)
+            torch.ops._C.cpu_fused_moe = _experts
             torch.library.define("_C::rotary_embedding", "() -> ()")  # A pass looks it up.
 
     @classmethod

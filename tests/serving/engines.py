@@ -34,6 +34,10 @@ MODELS = {
     "a budget": {"ffn_slot": True, "num_hidden_layers": 5, "slot_layers": [1, 3]},
     "no slots": {"family": "llama", "slot_layers": []},
     "olmo2": {"family": "olmo2", "depth_share": 1},
+    **{
+        x: {"family": x}
+        for x in ("qwen2", "mistral", "gemma2", "gemma3_text", "qwen3_moe", "gpt_oss")
+    },
 }
 
 
@@ -63,11 +67,13 @@ def engine(folder, **settings):
         yield llm
 
 
-def generate(llm, prompts=PROMPTS, tokens=6):
+def generate(llm, prompts=PROMPTS, tokens=6, **more):
     options = {"temperature": 0, "logprobs": 0, "detokenize": False}
     counts = tokens if isinstance(tokens, list) else [tokens] * len(prompts)
     sampling = [SamplingParams(max_tokens=count, **options) for count in counts]
-    return llm.generate([{"prompt_token_ids": x} for x in prompts], sampling, use_tqdm=False)
+    return llm.generate(
+        [{"prompt_token_ids": x} for x in prompts], sampling, use_tqdm=False, **more
+    )
 
 
 @torch.no_grad()

@@ -1,11 +1,9 @@
 """vLLM's tokens and log-probabilities against transformers'."""
 
 import json
-import re
 from pathlib import Path
 
 import pytest
-from safetensors.torch import load_file, save_file
 from vllm import SamplingParams
 
 from tests.serving.engines import MODELS, PROMPTS, check, engine, generate, saved
@@ -40,16 +38,6 @@ def test_compiled_in_pieces(tmp_path, monkeypatch):
 def test_tensor_parallel(tmp_path):
     model = saved(tmp_path, ffn_slot=True, qk_norm=True, depth_bias=0.0, depth_gate=0.5)
     with engine(tmp_path, tensor_parallel_size=2) as llm:
-        check(model, generate(llm))
-
-
-def test_weights_as_trl_sends_them_under_lora(tmp_path):
-    model = saved(tmp_path, "llama")
-    weights = load_file(tmp_path / "model.safetensors")
-    doubled = {re.sub(r"(\.depth_\w+)$", r"\1\1", name): x for name, x in weights.items()}
-    assert doubled.keys() != weights.keys()
-    save_file(doubled, tmp_path / "model.safetensors")
-    with engine(tmp_path) as llm:
         check(model, generate(llm))
 
 

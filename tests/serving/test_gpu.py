@@ -6,7 +6,8 @@ import random
 import pytest
 import torch
 
-from moda_vllm import attention, flash
+from moda_vllm import flash
+from moda_vllm.model import choose_backend
 from tests.harness import ON_HOPPER, needs_gpu
 from tests.serving.engines import MODELS, engine, expected, generate, saved
 
@@ -18,7 +19,7 @@ TOLERANCE = 1e-2  # of a log-probability, between float16 and float32
 def test_half_precision_matches_transformers(name, tmp_path, monkeypatch):
     monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path / "cache"))
     model = saved(tmp_path, **MODELS[name])
-    assert attention.choose_backend(model.config.head_dim, torch.float16) is flash.Backend
+    assert choose_backend(model.config.head_dim, torch.float16) is flash.Backend
     graphs = {"cudagraph_mode": "FULL_DECODE_ONLY", "mode": 0} if name != "paper" else {}
     with engine(tmp_path, dtype="float16", enforce_eager=False, compilation_config=graphs) as llm:
         results = generate(llm)

@@ -1,8 +1,10 @@
 """What is refused, and what the entry point costs."""
 
 import json
+import re
 import subprocess
 import sys
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -11,9 +13,11 @@ from safetensors.torch import load_file, save_file
 from vllm.engine.arg_utils import EngineArgs
 
 import moda_vllm
+from moda_vllm import internals
 from tests.serving.engines import SETTINGS, engine, saved
 
 DYNAMIC = {"rope_type": "dynamic", "rope_theta": 100.0, "factor": 2.0}
+NGRAM = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_max": 2}
 REFUSED = {
     "a cache in fp8": ({}, {"kv_cache_dtype": "fp8"}),
     "a cache in bfloat16": ({}, {"kv_cache_dtype": "bfloat16"}),
@@ -21,7 +25,11 @@ REFUSED = {
     "context parallelism": ({}, {"tensor_parallel_size": 4, "decode_context_parallel_size": 2}),
     "the TRITON_ATTN backend": ({}, {"attention_backend": "TRITON_ATTN"}),
     "dynamic RoPE": ({"family": "llama", "rope_parameters": DYNAMIC}, {}),
-    "fp8 quantization": ({}, {"quantization": "fp8"}),
+    "ngram speculation": ({}, {"speculative_config": NGRAM}),
+    "latent attention": ({"family": "deepseek_v3"}, {}),
+    "conv layers": ({"family": "lfm2"}, {}),
+    "chunked_attention layers": ({"family": "llama4_text"}, {}),
+    "a class of your own": ({"family": "llama"}, {"hf_overrides": {"user_class": "Mine"}}),
     "not causal": ({}, {"hf_overrides": {"is_causal": False}}),
     "pooling": ({}, {"runner": "pooling"}),
 }
@@ -39,12 +47,22 @@ def test_what_is_not_served_is_refused_with_the_reason(reason, tmp_path):
         settle(tmp_path, **settings)
 
 
-@pytest.mark.parametrize(("family", "model_impl"), [("mistral", "auto"), ("llama", "transformers")])
-def test_vllms_fallback_to_transformers_is_refused(family, model_impl, tmp_path):
-    """It would decode without the cache."""
-    saved(tmp_path, family)
-    with pytest.raises(ValueError, match="back end"), engine(tmp_path, model_impl=model_impl):
+def test_the_stock_transformers_back_end_is_refused(tmp_path):
+    """It would leave depth out."""
+    saved(tmp_path, "llama")
+    with pytest.raises(ValueError, match="back end"), engine(tmp_path, model_impl="transformers"):
         pass
+
+
+def test_this_release_has_every_name_that_we_rely_on(monkeypatch):
+    assert internals.missing() == []
+    monkeypatch.setattr(internals, "METHODS", ["Attention.renamed"])
+    assert internals.missing() == ["Attention.renamed"]
+
+
+def test_only_one_module_names_vllms_internals():
+    for path in Path(moda_vllm.__file__).parent.glob("*.py"):
+        assert not re.search(r"(from|import) vllm\.", path.read_text()), path
 
 
 def test_a_config_that_asks_for_what_the_model_lacks_is_refused(tmp_path):
@@ -86,16 +104,12 @@ from moda_vllm import refusals
 
 with pytest.MonkeyPatch.context() as patch:
     patch.setattr(refusals, "version", lambda _: "0.350.1")
-    with pytest.raises(RuntimeError, match="need vLLM 0.35, got 0.350.1"):
+    with pytest.raises(RuntimeError, match="need vLLM 0.35 or 0.36, got 0.350.1"):
         AutoConfig.from_pretrained(sys.argv[1])
-with pytest.raises(ValueError, match="a mistral model"):
-    AutoConfig.from_pretrained(sys.argv[2])
 assert type(AutoConfig.from_pretrained(sys.argv[1])).__name__ == "MoDAConfig"
 """
 
 
 def test_nothing_is_imported_until_a_moda_model_opens_and_then_the_version_is_checked(tmp_path):
-    folders = tmp_path / "moda", tmp_path / "mistral"
-    for folder in folders:
-        saved(folder, folder.name)
-    subprocess.run([sys.executable, "-c", FRESH, *folders], check=True)
+    saved(tmp_path)
+    subprocess.run([sys.executable, "-c", FRESH, tmp_path], check=True)
