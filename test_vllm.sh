@@ -8,4 +8,4 @@ export VLLM_NO_USAGE_STATS=1 DO_NOT_TRACK=1 HF_HUB_OFFLINE=1
 export TRITON_INTERPRET=1 CUDA_VISIBLE_DEVICES= VLLM_CPU_OMP_THREADS_BIND=nobind OMP_NUM_THREADS=1
 export VLLM_ENABLE_V1_MULTIPROCESSING=0 PYTHONPATH="$PWD:$PWD/tests/serving/site"
 unset PYTHONDONTWRITEBYTECODE  # or every start compiles the imports again
-exec python -m pytest tests/serving "$@"
+exec python -m pytest --override-ini testpaths=tests/serving "$@"

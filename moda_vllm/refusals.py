@@ -29,8 +29,6 @@ def _of_the_model(model: Any) -> Iterator[str]:
         yield "pooling or attention that is not causal: only generation has been checked"
     if getattr(config, "user_class", None):
         yield f"a class of your own, {config.user_class}, whose code vLLM would not run"
-    if getattr(config, "kv_lora_rank", None):
-        yield "latent attention, whose keys vLLM never forms"
     kinds = set(getattr(config, "layer_types", None) or ())
     for kind in kinds - {"full_attention", "sliding_attention"}:
         yield f"{kind} layers, which vLLM's transformers back end lacks"
@@ -84,6 +82,11 @@ class Checks:
     @staticmethod
     def verify_and_update_model_config(model_config: Any) -> None:
         _refuse(_of_the_model(model_config))
+        config, sizes = model_config.hf_config, model_config.model_arch_config
+        if getattr(config, "kv_lora_rank", None):
+            # vLLM's latent attention never forms the keys that are the slots, so it is not used.
+            sizes.is_deepseek_mla = False
+            sizes.head_size = config.qk_nope_head_dim + config.qk_rope_head_dim
 
     @staticmethod
     def verify_and_update_config(config: Any) -> None:

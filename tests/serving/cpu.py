@@ -6,6 +6,11 @@ from vllm.platforms.cpu import CpuPlatform
 
 from tests import interpreter
 
+# One of vLLM's compiler passes compares the graph's operators with these.
+_LOOKED_UP = """rotary_embedding rms_norm fused_add_rms_norm silu_and_mul silu_and_mul_quant
+fused_qk_norm_rope rms_norm_static_fp8_quant fused_add_rms_norm_static_fp8_quant
+rms_norm_dynamic_per_token_quant"""
+
 
 def _experts(output, x, w13, w2, _bias, _down_bias, shares, chosen, *options):
     assert "silu" in options
@@ -21,7 +26,8 @@ class WithoutKernels(CpuPlatform):
             torch.ops._C.init_cpu_memory_env = lambda nodes: None
             torch.ops._C.prepack_moe_weight = lambda weight, output, isa: output.copy_(weight)
             torch.ops._C.cpu_fused_moe = _experts
-            torch.library.define("_C::rotary_embedding", "() -> ()")  # A pass looks it up.
+            for name in _LOOKED_UP.split():
+                torch.library.define(f"_C::{name}", "() -> ()")
 
     @classmethod
     def check_and_update_config(cls, vllm_config):

@@ -33,6 +33,7 @@ MODELS = {
     "qwen3": SLIDING | {"family": "qwen3"},
     "a budget": {"ffn_slot": True, "num_hidden_layers": 5, "slot_layers": [1, 3]},
     "no slots": {"family": "llama", "slot_layers": []},
+    "latent": {"family": "deepseek_v3", "head_dim": 4},
     "olmo2": {"family": "olmo2", "depth_share": 1},
     **{
         x: {"family": x}

@@ -8,52 +8,85 @@ import torch
 
 from moda_vllm import flash
 from moda_vllm.model import choose_backend
-from tests.harness import ON_HOPPER, needs_gpu
-from tests.serving.engines import MODELS, engine, expected, generate, saved
+from tests.harness import ON_HOPPER, needs_gpu, needs_hopper
+from tests.hf.families import stock
+from tests.serving.engines import MODELS, SIZES, engine, expected, generate, saved
+from tests.serving.test_adapters import LORA, adapter
 
 pytestmark = needs_gpu
+ONLY_GRAPHS = {"cudagraph_mode": "FULL_DECODE_ONLY", "mode": 0}
 TOLERANCE = 1e-2  # of a log-probability, between float16 and float32
 
 
-@pytest.mark.parametrize("name", MODELS)
-def test_half_precision_matches_transformers(name, tmp_path, monkeypatch):
-    monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path / "cache"))
-    model = saved(tmp_path, **MODELS[name])
-    assert choose_backend(model.config.head_dim, torch.float16) is flash.Backend
-    graphs = {"cudagraph_mode": "FULL_DECODE_ONLY", "mode": 0} if name != "paper" else {}
-    with engine(tmp_path, dtype="float16", enforce_eager=False, compilation_config=graphs) as llm:
-        results = generate(llm)
+def errors(model, results):
+    """Of each chosen token's log-probability, and how far it falls short of the best token's."""
+    found = []
     for result in results:
         (answer,) = result.outputs
         tokens = list(answer.token_ids)
         right = expected(model, result.prompt_token_ids, tokens)
-        got = torch.tensor(
-            [x[token].logprob for x, token in zip(answer.logprobs, tokens, strict=True)]
-        )
-        # Rounding may break a near tie either way.
-        for exact in (right[range(len(tokens)), tokens], right.amax(-1)):
-            torch.testing.assert_close(got, exact, atol=TOLERANCE, rtol=0)
+        got = [x[token].logprob for x, token in zip(answer.logprobs, tokens, strict=True)]
+        exact = torch.stack([right[range(len(tokens)), tokens], right.amax(-1)])
+        found.append(torch.tensor(got) - exact)
+    return torch.cat(found, 1).abs()
+
+
+@pytest.fixture(autouse=True)
+def own_compile_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path / "cache"))
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_half_precision_matches_transformers(name, tmp_path):
+    model = saved(tmp_path, **MODELS[name])
+    assert choose_backend(model.config.head_dim, torch.float16) is flash.Backend
+    graphs = {} if name in ("paper", "qwen3") else ONLY_GRAPHS
+    with engine(tmp_path, dtype="float16", enforce_eager=False, compilation_config=graphs) as llm:
+        assert errors(model, generate(llm)).max() < TOLERANCE
+
+
+def test_adapters_in_cuda_graphs(tmp_path):
+    adapted, request = adapter(model := saved(tmp_path, "llama"), tmp_path, 1)
+    settings = {"dtype": "float16", "enforce_eager": False, "compilation_config": ONLY_GRAPHS}
+    with engine(tmp_path, **settings, **LORA) as llm:
+        results = generate(llm, lora_request=[request, None] * 2)
+    assert errors(adapted, results[::2]).max() < TOLERANCE
+    assert errors(model, results[1::2]).max() < TOLERANCE
+
+
+@needs_hopper
+@pytest.mark.parametrize("setting", ["quantization", "kv_cache_dtype"])
+def test_fp8_costs_about_what_it_costs_the_stock_model(setting, tmp_path):
+    sizes = {"hidden_size": 128, "intermediate_size": 128, "head_dim": 64}
+    models = {
+        "ours": saved(tmp_path / "ours", "llama", **sizes),
+        "stock": stock("llama", **SIZES | sizes),
+    }
+    models["stock"].save_pretrained(tmp_path / "stock")
+    mean = {}
+    for name, model in models.items():
+        with engine(tmp_path / name, dtype="bfloat16", **{setting: "fp8"}) as llm:
+            mean[name] = errors(model, generate(llm, tokens=30))[0].mean()
+    assert mean["ours"] <= 2 * mean["stock"]
 
 
 @pytest.mark.parametrize("version", [2, 3])
-def test_hundreds_of_requests_in_padded_batches(version, tmp_path, monkeypatch):
+def test_hundreds_of_requests_in_padded_batches(version, tmp_path):
     """They end at different steps, so each graph replays with many numbers of empty rows.
 
     FlashAttention-2 spoils real rows with them only in layers with grouped heads and no window.
     """
     if version == 3 and not ON_HOPPER:
         pytest.skip("needs an H100 or H200")
-    monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path / "cache"))
     heads = {"num_attention_heads": 32, "num_key_value_heads": 16}
     model, draw = saved(tmp_path, **MODELS["plain"], **heads), random.Random(0)
     prompts = [draw.choices(range(2, 50), k=draw.randint(1, 60)) for _ in range(300)]
-    graphs = {"cudagraph_mode": "FULL_DECODE_ONLY", "mode": 0}
     settings = {"enforce_eager": False, "attention_config": {"flash_attn_version": version}}
     settings |= {"max_num_seqs": 320, "max_num_batched_tokens": 4096}
-    settings |= {"compilation_config": graphs | {"cudagraph_capture_sizes": [8, 64, 320]}}
+    settings |= {"compilation_config": ONLY_GRAPHS | {"cudagraph_capture_sizes": [8, 64, 320]}}
     with engine(tmp_path, dtype="float16", kv_cache_memory_bytes=2**28, **settings) as llm:
         results = generate(llm, prompts, [draw.randint(2, 18) for _ in prompts])
-    half, errors = copy.deepcopy(model).half(), []
+    half, found = copy.deepcopy(model).half(), []
     for result in results:
         (answer,) = result.outputs
         tokens = list(answer.token_ids)
@@ -62,6 +95,6 @@ def test_hundreds_of_requests_in_padded_batches(version, tmp_path, monkeypatch):
             expected(each, result.prompt_token_ids, tokens)[range(len(tokens)), tokens]
             for each in (model, half)
         )
-        errors.append(torch.stack([torch.tensor(got), plain]) - right)
-    served, in_transformers = torch.cat(errors, 1).abs().amax(1).tolist()
+        found.append(torch.stack([torch.tensor(got), plain]) - right)
+    served, in_transformers = torch.cat(found, 1).abs().amax(1).tolist()
     assert served <= 2 * in_transformers

@@ -26,7 +26,6 @@ REFUSED = {
     "the TRITON_ATTN backend": ({}, {"attention_backend": "TRITON_ATTN"}),
     "dynamic RoPE": ({"family": "llama", "rope_parameters": DYNAMIC}, {}),
     "ngram speculation": ({}, {"speculative_config": NGRAM}),
-    "latent attention": ({"family": "deepseek_v3"}, {}),
     "conv layers": ({"family": "lfm2"}, {}),
     "chunked_attention layers": ({"family": "llama4_text"}, {}),
     "a class of your own": ({"family": "llama"}, {"hf_overrides": {"user_class": "Mine"}}),
