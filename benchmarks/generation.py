@@ -1,10 +1,7 @@
-"""Tokens a second, in transformers and in vLLM, beside a Llama of the same shape."""
+"""Tokens a second, in transformers' `generate`, beside a Llama of the same shape."""
 
-import contextlib
 import copy
 import functools
-import os
-import tempfile
 from collections.abc import Callable
 from typing import Any
 
@@ -23,11 +20,15 @@ DEPTH_BIAS = 4.0
 # Rounding breaks near ties either way, so a token may trail the best by this many standard
 # deviations of the logits.
 TOLERANCE = 0.25
-ENGINE = {"dtype": "bfloat16", "max_model_len": PROMPT + NEW, "max_num_seqs": 64}
-ENGINE |= {"kv_cache_memory_bytes": 2**32, "gpu_memory_utilization": 0.2}
-ENGINE |= {"skip_tokenizer_init": True, "enable_prefix_caching": False}  # The prompts repeat.
 
 Generate = Callable[[Tensor], Tensor]
+
+
+def turned_up(converted: Any) -> Any:
+    for name, parameter in converted.named_parameters():
+        if name.endswith(("depth_bias", "depth_gate")):
+            parameter.detach().fill_(DEPTH_BIAS if name.endswith("bias") else 0.5)
+    return converted
 
 
 def _models(device: str) -> dict[str, Any]:
@@ -41,10 +42,7 @@ def _models(device: str) -> dict[str, Any]:
         llama = build(LlamaConfig(**SHAPE, eos_token_id=None)).eval()
         ours = build(MoDAConfig(**SHAPE, eos_token_id=None, depth_bias=DEPTH_BIAS)).eval()
     converted = add_depth(copy.deepcopy(llama), input_ids=_prompts(1, device))
-    for name, parameter in converted.named_parameters():
-        if name.endswith(("depth_bias", "depth_gate")):
-            parameter.detach().fill_(DEPTH_BIAS if name.endswith("bias") else 0.5)
-    return {"Llama": llama, "MoDA": ours, "add_depth": converted}
+    return {"Llama": llama, "MoDA": ours, "add_depth": turned_up(converted)}
 
 
 def _prompts(count: int, device: str) -> Tensor:
@@ -52,7 +50,7 @@ def _prompts(count: int, device: str) -> Tensor:
 
 
 @torch.no_grad()
-def _check(name: str, model: Any, prompts: Tensor, tokens: Tensor) -> None:
+def check(name: str, model: Any, prompts: Tensor, tokens: Tensor) -> None:
     """Against one forward pass over the finished text, with no cache."""
     text = torch.cat([prompts, tokens[:, :-1]], 1)
     logits = model(text, use_cache=False, logits_to_keep=NEW).logits.float()
@@ -66,7 +64,7 @@ def _race(models: dict[str, Any], field: dict[str, Generate], prompts: Tensor) -
     for name, generate in field.items():
         progress(f"  checking {name}")
         generate(prompts)  # CUDA graphs are replayed only after a first run.
-        _check(name, models[name], prompts, generate(prompts).to(prompts.device))
+        check(name, models[name], prompts, generate(prompts).to(prompts.device))
     steps = {name: functools.partial(generate, prompts) for name, generate in field.items()}
     times = median_ms(steps, rounds=ROUNDS, on_host=True)
     return {
@@ -91,29 +89,3 @@ def in_transformers(device: str = "cuda") -> dict[str, Any]:
         }
         report[label] = _race(models, field, _prompts(8, device))
     return report
-
-
-def _in_vllm(engine: Any, prompts: Tensor) -> Tensor:
-    from vllm import SamplingParams
-
-    greedy = SamplingParams(temperature=0, max_tokens=NEW, ignore_eos=True, detokenize=False)
-    requests = [{"prompt_token_ids": x} for x in prompts.tolist()]
-    results = engine.generate(requests, greedy, use_tqdm=False)
-    return torch.tensor([x.outputs[0].token_ids for x in results])
-
-
-def in_vllm(device: str = "cuda") -> dict[str, Any]:
-    # Otherwise vLLM opens a socket towards a public address, and reports its use.
-    os.environ.update(VLLM_HOST_IP="127.0.0.1", VLLM_NO_USAGE_STATS="1")
-    if not (vllm := contenders.peer("vllm")):
-        return {"skipped": "it needs vLLM"}
-    models = _models(device)
-    del models["add_depth"]  # In vLLM it is the same code as MoDA.
-    field: dict[str, Generate] = {}
-    with contextlib.ExitStack() as stack:
-        for name, model in models.items():
-            model.save_pretrained(folder := stack.enter_context(tempfile.TemporaryDirectory()))
-            engine = vllm.LLM(folder, **ENGINE)
-            stack.callback(engine.llm_engine.engine_core.shutdown)
-            field[name] = functools.partial(_in_vllm, engine)
-        return {f"{n} requests": _race(models, field, _prompts(n, device)) for n in (8, 64)}

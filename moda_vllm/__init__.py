@@ -38,11 +38,13 @@ def _register_models() -> None:
     from transformers.models.auto import modeling_auto
     from vllm import ModelRegistry
 
-    families = (
-        *modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values(),
-        *modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.values(),  # to be refused early
-    )
-    for name in {"MoDAForCausalLM", *(f"MoDA{x.removeprefix('MoDA')}" for x in families)}:
-        ModelRegistry.register_model(name, "moda_vllm.model:MoDAForCausalLM")
+    classes = {"MoDAForCausalLM": "MoDAForCausalLM"}
+    for ours, families in (
+        ("MoDAForCausalLM", modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES),
+        ("MoDAMultiModal", modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES),
+    ):
+        classes |= {f"MoDA{x.removeprefix('MoDA')}": ours for x in families.values()}
+    for name, ours in classes.items():
+        ModelRegistry.register_model(name, f"moda_vllm.model:{ours}")
         if refusals.knows_this_version():
             internals.register_model_config(name, refusals.Checks)

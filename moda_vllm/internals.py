@@ -15,6 +15,8 @@ NAMES = {
     "LoRAModelManager": "vllm.lora.model_manager",
     "TransformersForCausalLM": f"{_MODELS}.transformers",
     "TransformersMoEForCausalLM": f"{_MODELS}.transformers",
+    "TransformersMultiModalForCausalLM": f"{_MODELS}.transformers",
+    "TransformersMultiModalMoEForCausalLM": f"{_MODELS}.transformers",
     "WorkerLoRAManager": "vllm.lora.worker_manager",
     "canonicalize_singleton_dim_strides": "vllm.utils.torch_utils",
     "current_platform": "vllm.platforms",

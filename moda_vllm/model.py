@@ -40,12 +40,12 @@ def _attention(**options: Any) -> Any:
 class MoDAForCausalLM(internals.TransformersForCausalLM):  # type: ignore[name-defined]
     def __new__(cls, *, vllm_config: Any, prefix: str = "") -> Any:
         """A saved model's name does not say whether it has experts."""
-        return super().__new__(_WithExperts if vllm_config.model_config.is_moe else cls)
+        return super().__new__(_WITH_EXPERTS[cls] if vllm_config.model_config.is_moe else cls)
 
     def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:
         if lacking := internals.missing():
             raise RuntimeError(f"MoDA models need {', '.join(lacking)}, which this vLLM lacks")
-        self._saved = saved = vllm_config.model_config.hf_config
+        self._saved = saved = vllm_config.model_config.hf_text_config
         super().__init__(vllm_config=vllm_config, prefix=prefix)
         listed = checked_slot_layers(saved.slot_layers, saved.num_hidden_layers)
         slots = 1 + getattr(saved, "ffn_slot", False)
@@ -80,23 +80,32 @@ class MoDAForCausalLM(internals.TransformersForCausalLM):  # type: ignore[name-d
 
     def _patch_config(self) -> None:
         """The back end builds the family's own model, which knows nothing of depth."""
-        self.config = self.text_config = config = copy.deepcopy(self._saved)
+        self.config = config = copy.deepcopy(self.config)
+        self.text_config = config.get_text_config()
         if isinstance(config, MoDAConfig):
             plan, config.__class__ = config.base_model_tp_plan, LlamaConfig
             config.base_model_tp_plan, config.architectures = plan, []
         else:
-            config.__class__ = config._stock
+            config.__class__, self.text_config.__class__ = config._stock, self.text_config._stock
             config.architectures = [x.removeprefix("MoDA") for x in config.architectures]
         super()._patch_config()
 
-    def _decorate_cls_for_torch_compile(self, cls: Any, **options: Any) -> None:
+    def _decorate_cls_for_torch_compile(self, cls: Any, **options: Any) -> Any:
         """vLLM changes the class, so it gets its own. A trainer here may use the family's."""
+        if options["is_encoder"]:
+            return super()._decorate_cls_for_torch_compile(cls=cls, **options)
         stock = own_model.Model if isinstance(self._saved, MoDAConfig) else cls
         self._decoder = type(stock.__name__, (stock,), {"__module__": stock.__module__})
-        super()._decorate_cls_for_torch_compile(cls=self._decoder, **options)
+        return super()._decorate_cls_for_torch_compile(cls=self._decoder, **options)
 
     def _create_model(self) -> Any:
-        return self._decoder._from_config(self.config, dtype=self.model_config.dtype)
+        decoder = self._decoder._from_config(self.text_config, dtype=self.model_config.dtype)
+        if self.config is self.text_config:
+            return decoder
+        model = super()._create_model()
+        path = next(name for name, x in model.named_modules() if x is model.get_decoder())
+        model.set_submodule(path, decoder)
+        return model
 
     def _get_attn_cls(self) -> Any:
         return _attention
@@ -105,5 +114,14 @@ class MoDAForCausalLM(internals.TransformersForCausalLM):  # type: ignore[name-d
         return super().load_weights((adapters.plain_name(name), x) for name, x in weights)
 
 
-class _WithExperts(MoDAForCausalLM, internals.TransformersMoEForCausalLM):  # type: ignore[name-defined]
+class MoDAMultiModal(MoDAForCausalLM, internals.TransformersMultiModalForCausalLM):  # type: ignore[name-defined]
     pass
+
+
+_WITH_EXPERTS = {
+    ours: type(ours.__name__, (ours, stock), {})
+    for ours, stock in (
+        (MoDAForCausalLM, internals.TransformersMoEForCausalLM),
+        (MoDAMultiModal, internals.TransformersMultiModalMoEForCausalLM),
+    )
+}

@@ -22,13 +22,13 @@ def check_version() -> None:
 
 
 def _of_the_model(model: Any) -> Iterator[str]:
-    config = model.hf_config
-    if config is not model.hf_text_config:
-        yield "several towers: serve its language model alone"
+    config = model.hf_text_config
+    if model.is_mm_prefix_lm:
+        yield "images whose tokens attend both ways: pass --language-model-only"
     if model.runner_type != "generate" or not getattr(config, "is_causal", True):
         yield "pooling or attention that is not causal: only generation has been checked"
-    if getattr(config, "user_class", None):
-        yield f"a class of your own, {config.user_class}, whose code vLLM would not run"
+    if name := getattr(model.hf_config, "user_class", None):
+        yield f"a class of your own, {name}, whose code vLLM would not run"
     kinds = set(getattr(config, "layer_types", None) or ())
     for kind in kinds - {"full_attention", "sliding_attention"}:
         yield f"{kind} layers, which vLLM's transformers back end lacks"
@@ -63,8 +63,8 @@ def _of_the_engine(config: Any) -> Iterator[str]:
         yield "context parallelism, which would count the depth slots once for each rank"
     if parallel.use_ubatching:
         yield "overlapped microbatches, which would overwrite each other's depth slots"
-    if (drafts := config.speculative_config) is not None:
-        yield f"{drafts.method} speculation, which has not been checked with depth"
+    if (drafts := config.speculative_config) is not None and drafts.method != "ngram":
+        yield f"{drafts.method} speculation: only ngram has been checked with depth"
     attention = config.attention_config
     for backend in (attention.backend, *attention.backend_per_kind.values()):
         if backend is not None and backend.name != "FLASH_ATTN":
@@ -82,7 +82,7 @@ class Checks:
     @staticmethod
     def verify_and_update_model_config(model_config: Any) -> None:
         _refuse(_of_the_model(model_config))
-        config, sizes = model_config.hf_config, model_config.model_arch_config
+        config, sizes = model_config.hf_text_config, model_config.model_arch_config
         if getattr(config, "kv_lora_rank", None):
             # vLLM's latent attention never forms the keys that are the slots, so it is not used.
             sizes.is_deepseek_mla = False

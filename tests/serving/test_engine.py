@@ -28,6 +28,15 @@ def test_a_cached_prefix_and_preemption_change_nothing(tmp_path):
     check(model, [again, *crowded])
 
 
+def test_speculation_by_ngrams_changes_nothing(tmp_path):
+    model = saved(tmp_path, "llama")
+    drafts = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_max": 1}
+    with engine(tmp_path, speculative_config=drafts, disable_log_stats=False) as llm:
+        check(model, generate(llm, PROMPTS[:2], tokens=10))
+        (drafted,) = [x for x in llm.get_metrics() if x.name == "vllm:spec_decode_num_drafts"]
+    assert drafted.value > 0
+
+
 def test_compiled_in_pieces(tmp_path, monkeypatch):
     monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path / "cache"))
     model = saved(tmp_path, ffn_slot=True, qk_norm=True, depth_bias=0.0)

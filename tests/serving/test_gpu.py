@@ -1,10 +1,12 @@
 """vLLM's real FlashAttention and CUDA graphs, which need 16 bits and a GPU."""
 
+import contextlib
 import copy
 import random
 
 import pytest
 import torch
+import triton
 
 from moda_vllm import flash
 from moda_vllm.model import choose_backend
@@ -31,6 +33,15 @@ def errors(model, results):
     return torch.cat(found, 1).abs()
 
 
+@contextlib.contextmanager
+def compiling_none_of_ours():
+    modules = []
+    with triton.knobs.runtime.scope():
+        triton.knobs.runtime.jit_cache_hook = lambda fn, **_: modules.append(fn.module)
+        yield
+    assert not [x for x in modules if x.startswith("moda_")]
+
+
 @pytest.fixture(autouse=True)
 def own_compile_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path / "cache"))
@@ -42,7 +53,9 @@ def test_half_precision_matches_transformers(name, tmp_path):
     assert choose_backend(model.config.head_dim, torch.float16) is flash.Backend
     graphs = {} if name in ("paper", "qwen3") else ONLY_GRAPHS
     with engine(tmp_path, dtype="float16", enforce_eager=False, compilation_config=graphs) as llm:
-        assert errors(model, generate(llm)).max() < TOLERANCE
+        with compiling_none_of_ours():
+            results = generate(llm)
+    assert errors(model, results).max() < TOLERANCE
 
 
 def test_adapters_in_cuda_graphs(tmp_path):
@@ -85,7 +98,8 @@ def test_hundreds_of_requests_in_padded_batches(version, tmp_path):
     settings |= {"max_num_seqs": 320, "max_num_batched_tokens": 4096}
     settings |= {"compilation_config": ONLY_GRAPHS | {"cudagraph_capture_sizes": [8, 64, 320]}}
     with engine(tmp_path, dtype="float16", kv_cache_memory_bytes=2**28, **settings) as llm:
-        results = generate(llm, prompts, [draw.randint(2, 18) for _ in prompts])
+        with compiling_none_of_ours():
+            results = generate(llm, prompts, [draw.randint(2, 18) for _ in prompts])
     half, found = copy.deepcopy(model).half(), []
     for result in results:
         (answer,) = result.outputs

@@ -17,7 +17,7 @@ from moda_vllm import internals
 from tests.serving.engines import SETTINGS, engine, saved
 
 DYNAMIC = {"rope_type": "dynamic", "rope_theta": 100.0, "factor": 2.0}
-NGRAM = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_max": 2}
+DRAFTS = {"method": "ngram_gpu", "num_speculative_tokens": 2, "prompt_lookup_max": 2}
 REFUSED = {
     "a cache in fp8": ({}, {"kv_cache_dtype": "fp8"}),
     "a cache in bfloat16": ({}, {"kv_cache_dtype": "bfloat16"}),
@@ -25,7 +25,7 @@ REFUSED = {
     "context parallelism": ({}, {"tensor_parallel_size": 4, "decode_context_parallel_size": 2}),
     "the TRITON_ATTN backend": ({}, {"attention_backend": "TRITON_ATTN"}),
     "dynamic RoPE": ({"family": "llama", "rope_parameters": DYNAMIC}, {}),
-    "ngram speculation": ({}, {"speculative_config": NGRAM}),
+    "ngram_gpu speculation": ({}, {"speculative_config": DRAFTS}),
     "conv layers": ({"family": "lfm2"}, {}),
     "chunked_attention layers": ({"family": "llama4_text"}, {}),
     "a class of your own": ({"family": "llama"}, {"hf_overrides": {"user_class": "Mine"}}),
