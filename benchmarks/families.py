@@ -75,13 +75,13 @@ def _shrunk(settings: dict[str, Any], keeps_head_size: bool) -> dict[str, Any]:
     return small | {x: size for x, size in _UNSET.items() if settings.get(x, 0) is None}
 
 
-def tiny(family: str, **sizes: int) -> Any:
-    """Raises if no way of shrinking it gives a stock model that runs. It may lack the `sizes`."""
+def tiny(family: str, **changes: float) -> Any:
+    """Takes those `changes` that its config has. Raises if no shrunken stock model runs."""
     default, errors = AutoConfig.for_model(family), []
     for keeps_head_size in (False, True):
         try:
             settings = _shrunk(default.to_dict(), keeps_head_size) | _OWN.get(family, {})
-            settings |= {name: x for name, x in sizes.items() if settings.get(name)}
+            settings |= {name: x for name, x in changes.items() if settings.get(name)}
             config = type(default).from_dict(settings)
             config.is_decoder = True  # which BERT's relatives need, to be causal
             with torch.device("meta"):

@@ -5,6 +5,7 @@ from moda_vllm import refusals
 refusals.check_version()  # before another release's internals fail less clearly
 
 import copy
+import functools
 import os
 from collections.abc import Iterable
 from typing import Any
@@ -17,7 +18,7 @@ from moda_backends.triton_common.support import MAX_HEAD_SIZE
 from moda_dispatch.dispatch import AUTO, ENVIRONMENT_VARIABLE
 from moda_dispatch.hf import MoDAConfig
 from moda_dispatch.nn import checked_slot_layers
-from moda_vllm import adapters, depth, internals, own_model, paged
+from moda_vllm import adapters, depth, family, internals, own_model, paged
 
 
 def choose_backend(head_size: int, dtype: torch.dtype) -> Any:
@@ -32,9 +33,11 @@ def choose_backend(head_size: int, dtype: torch.dtype) -> Any:
     return paged.Backend
 
 
-def _attention(**options: Any) -> Any:
+def _attention(longest: int, **options: Any) -> Any:
     backend = choose_backend(options["head_size"], torch.get_default_dtype())
-    return internals.Attention(**options, attn_backend=backend)
+    layer = internals.Attention(**options, attn_backend=backend)
+    layer.built = family.Options(options["scale"], options["logits_soft_cap"], longest)
+    return layer
 
 
 class MoDAForCausalLM(internals.TransformersForCausalLM):  # type: ignore[name-defined]
@@ -47,6 +50,8 @@ class MoDAForCausalLM(internals.TransformersForCausalLM):  # type: ignore[name-d
             raise RuntimeError(f"MoDA models need {', '.join(lacking)}, which this vLLM lacks")
         self._saved = saved = vllm_config.model_config.hf_text_config
         super().__init__(vllm_config=vllm_config, prefix=prefix)
+        self.text_config._attn_implementation = {"": family.ATTENTION}
+        self._compile_decoder()
         listed = checked_slot_layers(saved.slot_layers, saved.num_hidden_layers)
         slots = 1 + getattr(saved, "ffn_slot", False)
         self.depth_layers: dict[str, depth.Depth] = {}
@@ -90,25 +95,28 @@ class MoDAForCausalLM(internals.TransformersForCausalLM):  # type: ignore[name-d
             config.architectures = [x.removeprefix("MoDA") for x in config.architectures]
         super()._patch_config()
 
-    def _decorate_cls_for_torch_compile(self, cls: Any, **options: Any) -> Any:
+    def _decorate_cls_for_torch_compile(self, cls: Any, **options: Any) -> None:
         """vLLM changes the class, so it gets its own. A trainer here may use the family's."""
-        if options["is_encoder"]:
-            return super()._decorate_cls_for_torch_compile(cls=cls, **options)
-        stock = own_model.Model if isinstance(self._saved, MoDAConfig) else cls
-        self._decoder = type(stock.__name__, (stock,), {"__module__": stock.__module__})
-        return super()._decorate_cls_for_torch_compile(cls=self._decoder, **options)
+        if not options["is_encoder"]:
+            stock = own_model.Model if isinstance(self._saved, MoDAConfig) else cls
+            members = {"__module__": stock.__module__, "__init__": lambda _self: None}
+            self._compiled = cls = type(stock.__name__, (stock,), members)
+        super()._decorate_cls_for_torch_compile(cls=cls, **options)
+
+    def _compile_decoder(self) -> None:
+        """Only now, since vLLM finds the family's output head by the class of its base model."""
+        decoder = self.model.get_decoder()
+        decoder.__class__ = self._compiled
+        decoder.__init__()  # vLLM's part alone
 
     def _create_model(self) -> Any:
-        decoder = self._decoder._from_config(self.text_config, dtype=self.model_config.dtype)
-        if self.config is self.text_config:
-            return decoder
-        model = super()._create_model()
-        path = next(name for name, x in model.named_modules() if x is model.get_decoder())
-        model.set_submodule(path, decoder)
+        if isinstance(self._saved, MoDAConfig):
+            return own_model.Model._from_config(self.config, dtype=self.model_config.dtype)
+        family.check_experts(model := super()._create_model())
         return model
 
     def _get_attn_cls(self) -> Any:
-        return _attention
+        return functools.partial(_attention, self.model_config.max_model_len)
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> Any:
         return super().load_weights((adapters.plain_name(name), x) for name, x in weights)

@@ -34,6 +34,7 @@ MODELS = {
     "a budget": {"ffn_slot": True, "num_hidden_layers": 5, "slot_layers": [1, 3]},
     "no slots": {"family": "llama", "slot_layers": []},
     "latent": {"family": "deepseek_v3", "head_dim": 4},
+    "granite": {"family": "granite", "logits_scaling": 3.0, "attention_multiplier": 0.3},
     "olmo2": {"family": "olmo2", "depth_share": 1},
     **{
         x: {"family": x}

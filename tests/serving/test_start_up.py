@@ -13,8 +13,10 @@ from safetensors.torch import load_file, save_file
 from vllm.engine.arg_utils import EngineArgs
 
 import moda_vllm
+from benchmarks.families import tiny
+from moda_dispatch.hf import add_depth
 from moda_vllm import internals
-from tests.serving.engines import SETTINGS, engine, saved
+from tests.serving.engines import SETTINGS, engine, generate, saved
 
 DYNAMIC = {"rope_type": "dynamic", "rope_theta": 100.0, "factor": 2.0}
 DRAFTS = {"method": "ngram_gpu", "num_speculative_tokens": 2, "prompt_lookup_max": 2}
@@ -44,6 +46,23 @@ def test_what_is_not_served_is_refused_with_the_reason(reason, tmp_path):
     saved(tmp_path, **options)
     with pytest.raises(ValueError, match=reason):
         settle(tmp_path, **settings)
+
+
+@pytest.mark.parametrize(
+    ("family", "reason"),
+    [
+        ("jetmoe", "its KV heads"),
+        ("moshi", "its window"),
+        ("minimax_m3_vl_text", "no plain SwiGLU"),
+    ],
+)
+def test_a_family_that_vllm_would_misread_is_refused(family, reason, tmp_path):
+    """On a GPU, vLLM runs the model as it starts. Here only a request does."""
+    add_depth(tiny(family, sliding_window=5, vocab_size=50, pad_token_id=1)).save_pretrained(
+        tmp_path
+    )
+    with pytest.raises(ValueError, match=reason), engine(tmp_path) as llm:
+        generate(llm)
 
 
 def test_the_stock_transformers_back_end_is_refused(tmp_path):
