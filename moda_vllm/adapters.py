@@ -30,14 +30,12 @@ def plain_name(name: str) -> str:
 
 
 class Adapters:
-    """One layer's. The last row is for requests with no adapter, whose row vLLM calls -1."""
+    """One layer's depth parameters, with a row for each adapter that vLLM holds."""
 
     def __init__(self, model: Any, rows: int, heads: int, device: torch.device) -> None:
         self.model = model
-        self.values = torch.zeros(
-            len(PER_HEAD), rows + 1, heads, dtype=torch.float32, device=device
-        )
-        self.given = torch.zeros(len(PER_HEAD), rows + 1, 1, dtype=torch.bool, device=device)
+        self.values = torch.zeros(len(PER_HEAD), rows, heads, dtype=torch.float32, device=device)
+        self.given = torch.zeros(len(PER_HEAD), rows, 1, dtype=torch.bool, device=device)
 
     def set(self, row: int, which: int, value: Tensor | None) -> None:
         self.given[which, row] = value is not None
@@ -47,9 +45,11 @@ class Adapters:
     def per_token(self, own: dict[str, Any], tokens: int) -> list[Any]:
         """[tokens, heads] for each of the model's `own` parameters that is not None."""
         (mapping,) = self.model.lora_manager.punica_wrapper_mapping.values()
-        # Those of tokens that only pad a CUDA graph may never have been set.
-        row = mapping._token_lora_indices[:tokens].clamp(-1, self.values.shape[1] - 2)
-        each = zip(self.values[:, row], self.given[:, row], own.values(), strict=True)
+        # -1 means no adapter. The rows of tokens that only pad a CUDA graph may be anything.
+        asked = mapping._token_lora_indices[:tokens]
+        row = asked.clamp(0, self.values.shape[1] - 1)
+        is_given = self.given[:, row] & (asked == row)[:, None]
+        each = zip(self.values[:, row], is_given, own.values(), strict=True)
         return [x if x is None else values.where(given, x) for values, given, x in each]
 
 

@@ -43,22 +43,22 @@ class Depth:
         """Extends the sequence's attention to the slots, in place."""
         if not self.live:
             return
-        slots = self.slots[:, : self.live, : len(q)].transpose(1, 2).unbind()
-        per_head = {name: getattr(self.owner, name, None) for name in PER_HEAD}
+        k, v = self.slots[:, : self.live, : len(q)].transpose(1, 2).unbind()
+        per_head: dict[str, Any] = {name: getattr(self.owner, name, None) for name in PER_HEAD}
         if self.adapters is not None:
             bias, gate = self.adapters.per_token(per_head, len(q))
             # Raising the slots' logits is the same as lowering the sequence's.
             lse = lse if bias is None else lse - bias.mT
-            both = depth_attention(q, *slots, partial=(out, lse), **logits)
+            both = depth_attention(q, k, v, partial=(out, lse), **logits)
             out.copy_(both if gate is None else out + gate[..., None] * (both.float() - out))
         elif in_one_launch:
             from moda_backends.moda import depth
 
-            call = checks.depth_call(q, *slots, partial=(out, lse), **per_head, **logits)
+            call = checks.depth_call(q, k, v, partial=(out, lse), **per_head, **logits)
             merged_lse = torch.empty(call.lse_shape, dtype=lse.dtype, device=lse.device)
             depth.launch_forward(depth.DepthCall.of(call), out[None], merged_lse, None, None, None)
         else:
-            out.copy_(depth_attention(q, *slots, partial=(out, lse), **per_head, **logits))
+            out.copy_(depth_attention(q, k, v, partial=(out, lse), **per_head, **logits))
 
 
 def share_slots(layers: Sequence[Depth], tokens: int, like: dict[str, Any]) -> None:

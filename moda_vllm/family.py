@@ -24,7 +24,7 @@ class Options(NamedTuple):
     longest: int  # of the requests
 
 
-def _attend(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, **given: Any) -> Any:
+def _attend(module: Any, q: Tensor, k: Tensor, v: Tensor, *mask: Any, **given: Any) -> Any:
     """vLLM's attention function, which ignores the options that it is given."""
     layer = module.attn
     scale, softcap, longest = layer.built
@@ -32,7 +32,8 @@ def _attend(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, **given: An
     asked_and_built = {
         "heads": (q.shape[1], layer.num_heads),
         "KV heads": (k.shape[1], layer.num_kv_heads),
-        "head size": (q.shape[3], layer.head_size),
+        "head size": (max(q.shape[3], v.shape[3]), layer.head_size),  # It pads narrower values.
+        "causality": (getattr(module, "is_causal", True), True),
         "scale": (given.get("scaling") or q.shape[3] ** -0.5, scale),
         "softcap": (given.get("softcap") or 0, softcap or 0),
         "window": tuple(min(x or longest, longest) for x in windows),
@@ -43,22 +44,26 @@ def _attend(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, **given: An
                 f"{type(module).__name__} cannot be served: for its {name} it asks for {asked}, "
                 f"but vLLM's transformers back end reads {built} from its config"
             )
-    out, _ = ALL_ATTENTION_FUNCTIONS["vllm"](module, q, k, v, mask, **given)
+    out, _ = ALL_ATTENTION_FUNCTIONS["vllm"](module, q, k, v, *mask, **given)
     return out.view(1, q.shape[2], q.shape[1], -1), None  # Some families count on this shape.
 
 
 AttentionInterface.register(ATTENTION, _attend)
 
 
-def check_experts(model: nn.Module) -> None:
-    """vLLM gives all experts a SwiGLU, but for gpt-oss's."""
+def _is_swiglu(experts: Any) -> bool:
     gate, up = torch.linspace(-20, 20, 32, dtype=torch.float32, device="cpu").view(16, 2).T
-    for experts in model.modules():
-        name = type(experts).__name__
-        if hasattr(experts, "_apply_gate") and name != "GptOssExperts":
-            own = experts._apply_gate(torch.cat([gate, up])[None])  # type: ignore[operator]
-            if not torch.allclose(own[0], F.silu(gate) * up, atol=1e-4):
-                raise ValueError(
-                    f"{name} cannot be served: its activation is no plain SwiGLU, which vLLM's "
-                    "transformers back end would give it"
-                )
+    own = experts._apply_gate(torch.cat([gate, up])[None])[0]
+    return torch.allclose(own, F.silu(gate) * up, atol=1e-4)
+
+
+def check(decoder: nn.Module) -> None:
+    for module in decoder.modules():
+        name = type(module).__name__
+        if hasattr(module, "create_position_ids_from_input_ids"):
+            raise ValueError(f"{name} cannot be served: vLLM counts positions from 0, unlike it")
+        if hasattr(module, "_apply_gate") and name != "GptOssExperts" and not _is_swiglu(module):
+            raise ValueError(
+                f"{name} cannot be served: its activation is no plain SwiGLU, which vLLM's "
+                "transformers back end gives all experts but gpt-oss's"
+            )

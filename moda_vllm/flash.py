@@ -16,13 +16,11 @@ def _in_fp8(layer: Any, q: Tensor, sequences: int) -> tuple[Tensor, dict[str, Te
     scales = {"q_descale": layer._q_scale, "k_descale": layer._k_scale, "v_descale": layer._v_scale}
     grouped = q.unflatten(1, (layer.num_kv_heads, -1)) / layer._q_scale.reshape(-1, 1, 1)
     most = torch.finfo(FP8).max
-    size = sequences, layer.num_kv_heads
-    return grouped.clamp_(-most, most).to(FP8).flatten(1, 2), {
-        n: x.expand(size) for n, x in scales.items()
-    }
+    scales = {name: x.expand(sequences, layer.num_kv_heads) for name, x in scales.items()}
+    return grouped.clamp_(-most, most).to(FP8).flatten(1, 2), scales
 
 
-class Impl(internals.FlashAttentionImpl):  # type: ignore[name-defined]
+class Impl(internals.FlashAttentionImpl):
     def __init__(self, *args: Any, sinks: Tensor | None = None, **options: Any) -> None:
         super().__init__(*args, **options)
         self.own_sinks = sinks  # We add them, since FlashAttention-2 cannot.
@@ -31,13 +29,11 @@ class Impl(internals.FlashAttentionImpl):  # type: ignore[name-defined]
     def _sequence(self, layer: Any, q: Tensor, cache: Tensor, step: Any, out: Tensor) -> Any:
         """The stock forward makes this call too, but does not return the lse."""
         k, v = map(internals.canonicalize_singleton_dim_strides, cache.transpose(1, 2).chunk(2, -1))
-        lengths, scales = step.seq_lens, {}
+        lengths = step.seq_lens
+        scales: dict[str, Tensor] = {}
         if self.kv_cache_dtype.startswith("fp8"):
-            (q, scales), k, v = (
-                _in_fp8(layer, q, len(step.query_start_loc) - 1),
-                k.view(FP8),
-                v.view(FP8),
-            )
+            q, scales = _in_fp8(layer, q, len(step.query_start_loc) - 1)
+            k, v = k.view(FP8), v.view(FP8)
         if self.vllm_flash_attn_version == 2 and step.max_query_len == 1:
             # Rows that pad a decode batch have no keys, and FlashAttention-2 writes their lse of
             # +inf over real rows' (vllm-project/flash-attention#139). Their pages are all page 0.
@@ -72,7 +68,7 @@ class Impl(internals.FlashAttentionImpl):  # type: ignore[name-defined]
         return output.zero_()
 
 
-class Backend(internals.FlashAttentionBackend):  # type: ignore[name-defined]
+class Backend(internals.FlashAttentionBackend):
     @staticmethod
     def get_impl_cls() -> type[Impl]:
         return Impl

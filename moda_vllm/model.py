@@ -40,7 +40,10 @@ def _attention(longest: int, **options: Any) -> Any:
     return layer
 
 
-class MoDAForCausalLM(internals.TransformersForCausalLM):  # type: ignore[name-defined]
+class MoDAForCausalLM(internals.TransformersForCausalLM):
+    config: Any
+    text_config: Any
+
     def __new__(cls, *, vllm_config: Any, prefix: str = "") -> Any:
         """A saved model's name does not say whether it has experts."""
         return super().__new__(_WITH_EXPERTS[cls] if vllm_config.model_config.is_moe else cls)
@@ -87,7 +90,7 @@ class MoDAForCausalLM(internals.TransformersForCausalLM):  # type: ignore[name-d
         """The back end builds the family's own model, which knows nothing of depth."""
         self.config = config = copy.deepcopy(self.config)
         self.text_config = config.get_text_config()
-        if isinstance(config, MoDAConfig):
+        if isinstance(self._saved, MoDAConfig):
             plan, config.__class__ = config.base_model_tp_plan, LlamaConfig
             config.base_model_tp_plan, config.architectures = plan, []
         else:
@@ -112,7 +115,8 @@ class MoDAForCausalLM(internals.TransformersForCausalLM):  # type: ignore[name-d
     def _create_model(self) -> Any:
         if isinstance(self._saved, MoDAConfig):
             return own_model.Model._from_config(self.config, dtype=self.model_config.dtype)
-        family.check_experts(model := super()._create_model())
+        model = super()._create_model()
+        family.check(model.get_decoder())
         return model
 
     def _get_attn_cls(self) -> Any:
@@ -122,7 +126,7 @@ class MoDAForCausalLM(internals.TransformersForCausalLM):  # type: ignore[name-d
         return super().load_weights((adapters.plain_name(name), x) for name, x in weights)
 
 
-class MoDAMultiModal(MoDAForCausalLM, internals.TransformersMultiModalForCausalLM):  # type: ignore[name-defined]
+class MoDAMultiModal(MoDAForCausalLM, internals.TransformersMultiModalForCausalLM):
     pass
 
 

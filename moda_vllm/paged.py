@@ -18,7 +18,7 @@ class Metadata:
     block_table: Tensor
 
 
-class Builder(internals.AttentionMetadataBuilder):  # type: ignore[name-defined]
+class Builder(internals.AttentionMetadataBuilder):
     _cudagraph_support = internals.AttentionCGSupport.UNIFORM_BATCH
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:  # vLLM declares it abstract.
@@ -32,7 +32,7 @@ class Builder(internals.AttentionMetadataBuilder):  # type: ignore[name-defined]
         return Metadata(step.num_actual_tokens, *bounds)
 
 
-class Impl(internals.AttentionImpl):  # type: ignore[name-defined]
+class Impl(internals.AttentionImpl):
     """The cache is [all pages, Hkv, page size, 2 * D], with each key before its value."""
 
     def __init__(
@@ -42,7 +42,8 @@ class Impl(internals.AttentionImpl):  # type: ignore[name-defined]
     ) -> None:  # fmt: skip
         if cache_dtype.startswith("fp8"):
             raise ValueError("a MoDA model's cache can be in fp8 only on FlashAttention 3")
-        self.logits, self.sinks = {"scale": scale, "softcap": softcap or None}, sinks
+        self.logits: dict[str, Any] = {"scale": scale, "softcap": softcap or None}
+        self.sinks = sinks
         self.num_heads, self.num_kv_heads, self.head_size = heads, kv_heads, head_size
         self.scale, self.window, self.kv_cache_dtype = scale, window, cache_dtype
 
@@ -72,7 +73,7 @@ class Impl(internals.AttentionImpl):  # type: ignore[name-defined]
         return output
 
 
-class Backend(internals.AttentionBackend):  # type: ignore[name-defined]
+class Backend(internals.AttentionBackend):
     supported_dtypes: ClassVar = [torch.float16, torch.bfloat16, torch.float32]
     forward_includes_kv_cache_update = False
 

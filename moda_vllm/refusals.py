@@ -23,7 +23,7 @@ def check_version() -> None:
 
 def _of_the_model(model: Any) -> Iterator[str]:
     config = model.hf_text_config
-    if model.is_mm_prefix_lm:
+    if model.is_multimodal_model and model.is_mm_prefix_lm:
         yield "images whose tokens attend both ways: pass --language-model-only"
     if model.runner_type != "generate" or not getattr(config, "is_causal", True):
         yield "pooling or attention that is not causal: only generation has been checked"

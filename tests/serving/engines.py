@@ -18,6 +18,7 @@ SETTINGS = {"max_model_len": 80, "max_num_batched_tokens": 24, "max_num_seqs": 4
 SETTINGS |= {"skip_tokenizer_init": True, "dtype": "float32", "kv_cache_memory_bytes": 2**20}
 SETTINGS |= {"gpu_memory_utilization": 0.01} if DEVICE == "cuda" else {}  # to share the GPU
 SETTINGS |= {"enforce_eager": True, "kernel_config": {"enable_jit_warmup": False}}
+NGRAMS = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_max": 1}
 YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0, "attention_factor": 1.3}
 YARN["original_max_position_embeddings"] = 32
 SLIDING = {"use_sliding_window": True, "sliding_window": 5}
@@ -33,7 +34,7 @@ MODELS = {
     "qwen3": SLIDING | {"family": "qwen3"},
     "a budget": {"ffn_slot": True, "num_hidden_layers": 5, "slot_layers": [1, 3]},
     "no slots": {"family": "llama", "slot_layers": []},
-    "latent": {"family": "deepseek_v3", "head_dim": 4},
+    "latent": {"family": "deepseek_v3", "head_dim": 4, "qk_nope_head_dim": 12},
     "granite": {"family": "granite", "logits_scaling": 3.0, "attention_multiplier": 0.3},
     "olmo2": {"family": "olmo2", "depth_share": 1},
     **{

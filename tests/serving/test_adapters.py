@@ -2,6 +2,7 @@
 
 import copy
 import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -60,6 +61,19 @@ def test_each_request_gets_its_own_adapters_depth(kind, tmp_path):
         check(model, generate(llm, PROMPTS[:2]))
         adapted, request = adapter(model, tmp_path, 4)
         check(adapted, generate(llm, PROMPTS[:2], lora_request=request))
+
+
+@pytest.mark.parametrize("release", ["0.1.0", "0.2.0", "0.3.0"])
+def test_what_each_release_saved(release):
+    folder = Path(__file__).parents[1] / "saved_models" / release
+    requests = {folder: None} | {x: LoRARequest("saved", 1, str(x)) for x in folder.glob("adapter")}
+    with engine(folder, **LORA, max_model_len=16) as llm:
+        for place, request in requests.items():
+            right = torch.load(place / "expected.pt")
+            results = generate(llm, right["input_ids"].tolist(), 1, lora_request=request)
+            got = [x.outputs[0].cumulative_logprob for x in results]
+            best = right["logits"][:, -1].log_softmax(-1).amax(-1)
+            assert got == pytest.approx(best.tolist(), abs=1e-4)
 
 
 def test_an_adapter_whose_depth_the_model_lacks_is_refused(tmp_path):

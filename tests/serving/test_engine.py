@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from vllm import SamplingParams
 
-from tests.serving.engines import MODELS, PROMPTS, check, engine, generate, saved
+from tests.serving.engines import MODELS, NGRAMS, PROMPTS, check, engine, generate, saved
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -30,8 +30,7 @@ def test_a_cached_prefix_and_preemption_change_nothing(tmp_path):
 
 def test_speculation_by_ngrams_changes_nothing(tmp_path):
     model = saved(tmp_path, "llama")
-    drafts = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_max": 1}
-    with engine(tmp_path, speculative_config=drafts, disable_log_stats=False) as llm:
+    with engine(tmp_path, speculative_config=NGRAMS, disable_log_stats=False) as llm:
         check(model, generate(llm, PROMPTS[:2], tokens=10))
         (drafted,) = [x for x in llm.get_metrics() if x.name == "vllm:spec_decode_num_drafts"]
     assert drafted.value > 0

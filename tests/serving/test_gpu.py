@@ -12,7 +12,7 @@ from moda_vllm import flash
 from moda_vllm.model import choose_backend
 from tests.harness import ON_HOPPER, needs_gpu, needs_hopper
 from tests.hf.families import stock
-from tests.serving.engines import MODELS, SIZES, engine, expected, generate, saved
+from tests.serving.engines import MODELS, NGRAMS, SIZES, engine, expected, generate, saved
 from tests.serving.test_adapters import LORA, adapter
 
 pytestmark = needs_gpu
@@ -50,12 +50,19 @@ def own_compile_cache(tmp_path, monkeypatch):
 @pytest.mark.parametrize("name", MODELS)
 def test_half_precision_matches_transformers(name, tmp_path):
     model = saved(tmp_path, **MODELS[name])
-    assert choose_backend(model.config.head_dim, torch.float16) is flash.Backend
+    assert choose_backend(SIZES["head_dim"], torch.float16) is flash.Backend
     graphs = {} if name in ("paper", "qwen3") else ONLY_GRAPHS
     with engine(tmp_path, dtype="float16", enforce_eager=False, compilation_config=graphs) as llm:
         with compiling_none_of_ours():
             results = generate(llm)
     assert errors(model, results).max() < TOLERANCE
+
+
+def test_speculation_by_ngrams_in_cuda_graphs(tmp_path):
+    model = saved(tmp_path, "llama")
+    settings = {"dtype": "float16", "enforce_eager": False, "compilation_config": ONLY_GRAPHS}
+    with engine(tmp_path, speculative_config=NGRAMS, **settings) as llm:
+        assert errors(model, generate(llm, tokens=20)).max() < TOLERANCE
 
 
 def test_adapters_in_cuda_graphs(tmp_path):

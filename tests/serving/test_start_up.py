@@ -48,14 +48,11 @@ def test_what_is_not_served_is_refused_with_the_reason(reason, tmp_path):
         settle(tmp_path, **settings)
 
 
-@pytest.mark.parametrize(
-    ("family", "reason"),
-    [
-        ("jetmoe", "its KV heads"),
-        ("moshi", "its window"),
-        ("minimax_m3_vl_text", "no plain SwiGLU"),
-    ],
-)
+MISREAD = {"jetmoe": "its KV heads", "moshi": "its window", "roberta": "positions from 0"}
+MISREAD["minimax_m3_vl_text"] = "no plain SwiGLU"
+
+
+@pytest.mark.parametrize(("family", "reason"), MISREAD.items())
 def test_a_family_that_vllm_would_misread_is_refused(family, reason, tmp_path):
     """On a GPU, vLLM runs the model as it starts. Here only a request does."""
     add_depth(tiny(family, sliding_window=5, vocab_size=50, pad_token_id=1)).save_pretrained(
