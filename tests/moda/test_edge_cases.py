@@ -110,16 +110,21 @@ def test_a_bias_of_minus_infinity_turns_depth_off(backend):
 
 
 @every_backend
-@pytest.mark.parametrize("kind", ["transposed", "stride 0"])
-def test_odd_output_gradients(backend, kind):
+def test_a_transposed_output_gradient(backend):
+    """Its sums may run in another order than a contiguous one's, so it can round differently."""
     args = Case().arguments()
     skip_if_it_objects(backend, args)
     out = moda_attention(**args, backend=backend)
-    if kind == "transposed":
-        dout = torch.randn(out.shape[::-1], device=DEVICE).to(HALF).permute(3, 2, 1, 0)
-    else:
-        dout = out.new_ones(()).expand_as(out)
-    inputs = [args[name] for name in INPUTS[:5]]
+    out.register_hook(lambda dout: dout.permute(3, 2, 1, 0).contiguous().permute(3, 2, 1, 0))
+    Expected(args).check(differentiate(out, args, HALF))
+
+
+@every_backend
+def test_an_output_gradient_with_strides_of_0(backend):
+    args = Case().arguments()
+    skip_if_it_objects(backend, args)
+    out = moda_attention(**args, backend=backend)
+    dout, inputs = out.new_ones(()).expand_as(out), [args[name] for name in INPUTS[:5]]
     odd = torch.autograd.grad(out, inputs, dout, retain_graph=True)
     for got, expected in zip(odd, torch.autograd.grad(out, inputs, dout.contiguous()), strict=True):
         torch.testing.assert_close(got, expected)

@@ -34,7 +34,7 @@ MODELS = {
     "qwen3": SLIDING | {"family": "qwen3"},
     "a budget": {"ffn_slot": True, "num_hidden_layers": 5, "slot_layers": [1, 3]},
     "no slots": {"family": "llama", "slot_layers": []},
-    "latent": {"family": "deepseek_v3", "head_dim": 4, "qk_nope_head_dim": 12},
+    "latent": {"family": "deepseek_v3", "head_dim": 8, "qk_rope_head_dim": 8},
     "granite": {"family": "granite", "logits_scaling": 3.0, "attention_multiplier": 0.3},
     "olmo2": {"family": "olmo2", "depth_share": 1},
     **{

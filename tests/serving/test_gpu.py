@@ -52,10 +52,12 @@ def test_half_precision_matches_transformers(name, tmp_path):
     model = saved(tmp_path, **MODELS[name])
     assert choose_backend(SIZES["head_dim"], torch.float16) is flash.Backend
     graphs = {} if name in ("paper", "qwen3") else ONLY_GRAPHS
-    with engine(tmp_path, dtype="float16", enforce_eager=False, compilation_config=graphs) as llm:
+    # vLLM takes no Gemma in float16, and bfloat16 has three bits fewer.
+    dtype, coarser = ("bfloat16", 8) if "gemma" in name else ("float16", 1)
+    with engine(tmp_path, dtype=dtype, enforce_eager=False, compilation_config=graphs) as llm:
         with compiling_none_of_ours():
             results = generate(llm)
-    assert errors(model, results).max() < TOLERANCE
+    assert errors(model, results).max() < TOLERANCE * coarser
 
 
 def test_speculation_by_ngrams_in_cuda_graphs(tmp_path):
