@@ -42,14 +42,14 @@ class Adapters:
         if value is not None:
             self.values[which, row] = value
 
-    def per_token(self, own: dict[str, Any], tokens: int) -> list[Any]:
+    def per_token(self, own: list[Any], tokens: int) -> list[Any]:
         """[tokens, heads] for each of the model's `own` parameters that is not None."""
         (mapping,) = self.model.lora_manager.punica_wrapper_mapping.values()
         # -1 means no adapter. The rows of tokens that only pad a CUDA graph may be anything.
         asked = mapping._token_lora_indices[:tokens]
         row = asked.clamp(0, self.values.shape[1] - 1)
         is_given = self.given[:, row] & (asked == row)[:, None]
-        each = zip(self.values[:, row], is_given, own.values(), strict=True)
+        each = zip(self.values[:, row], is_given, own, strict=True)
         return [x if x is None else values.where(given, x) for values, given, x in each]
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from moda_backends.moda import eight_bit
 from moda_backends.stream.buffer import write
 from moda_backends.stream.call import UNCHANGED, Pair
-from moda_dispatch import checks, depth_attention
+from moda_dispatch import depth_attention
 from moda_dispatch.nn.attention import PER_HEAD
 from moda_vllm import internals
 
@@ -21,44 +21,56 @@ from moda_vllm import internals
 class Depth:
     """One layer's. `owner` is transformers' attention module, and `owner.attn` vLLM's."""
 
-    slots: Tensor  # [2, all the model's, the most tokens, Hkv, D]: one address, for CUDA graphs
+    slots: Tensor  # [the most tokens, all the model's, 2, Hkv, D]: one address, for CUDA graphs
     live = 0  # of them, which earlier layers wrote
     adapters: Any = None
 
     def __init__(self, owner: Any, writes: int, in_eight_bits: bool) -> None:
         self.owner, self.writes, self.in_eight_bits = owner, writes, in_eight_bits
 
+    @property
+    def writes_own(self) -> bool:
+        """Whether a slot is the keys and values that attention gets. A model may have others."""
+        return bool(self.writes and getattr(self.owner, "rotate_depth", True))
+
+    def _as_held(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        return eight_bit.rounded(k, v) if self.in_eight_bits else (k, v)
+
+    def _per_head(self, tokens: int) -> list[Any]:
+        own = [getattr(self.owner, name, None) for name in PER_HEAD]
+        return own if self.adapters is None else self.adapters.per_token(own, tokens)
+
     def write(self, k: Tensor, v: Tensor, which: int = 0) -> None:
         if which < self.writes:
-            place = Pair(*self.slots[:, self.live + which, None, : len(k)])
-            slot = eight_bit.rounded(k, v) if self.in_eight_bits else (k, v)
-            write(Pair(*(x[None] for x in slot)), UNCHANGED, place, None)
+            place = Pair(*self.slots[None, : len(k), self.live + which].unbind(2))
+            write(Pair(*(x[None] for x in self._as_held(k, v))), UNCHANGED, place, None)
 
-    def write_own(self, k: Tensor, v: Tensor) -> None:
-        """The keys and values that attention gets, unless the model has others for this slot."""
-        if getattr(self.owner, "rotate_depth", True):
+    def in_one_launch(
+        self, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, scale: float,
+        softcap: float | None, sinks: Tensor | None,
+    ) -> None:  # fmt: skip
+        """Extends the sequence's attention to the sinks and slots in place, and writes a slot."""
+        from moda_backends.moda import serving
+
+        if (writes := self.writes_own) or self.live or sinks is not None:
+            logits = serving.Logits(scale, softcap, sinks, *self._per_head(len(q)))
+            own = self._as_held(k, v) if writes else (k, v)
+            serving.step(out, lse, q, own, self.slots, self.live, writes, logits)
+
+    def on_any_backend(
+        self, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, **logits: Any
+    ) -> Tensor:
+        """Returns the sequence's attention extended to the slots, and writes a slot."""
+        if self.writes_own:
             self.write(k, v)
-
-    def add(self, q: Tensor, out: Tensor, lse: Tensor, in_one_launch: bool, **logits: Any) -> None:
-        """Extends the sequence's attention to the slots, in place."""
         if not self.live:
-            return
-        k, v = self.slots[:, : self.live, : len(q)].transpose(1, 2).unbind()
-        per_head: dict[str, Any] = {name: getattr(self.owner, name, None) for name in PER_HEAD}
-        if self.adapters is not None:
-            bias, gate = self.adapters.per_token(per_head, len(q))
-            # Raising the slots' logits is the same as lowering the sequence's.
-            lse = lse if bias is None else lse - bias.mT
-            both = depth_attention(q, k, v, partial=(out, lse), **logits)
-            out.copy_(both if gate is None else out + gate[..., None] * (both.float() - out))
-        elif in_one_launch:
-            from moda_backends.moda import depth
-
-            call = checks.depth_call(q, k, v, partial=(out, lse), **per_head, **logits)
-            merged_lse = torch.empty(call.lse_shape, dtype=lse.dtype, device=lse.device)
-            depth.launch_forward(depth.DepthCall.of(call), out[None], merged_lse, None, None, None)
-        else:
-            out.copy_(depth_attention(q, k, v, partial=(out, lse), **per_head, **logits))
+            return out
+        bias, gate = self._per_head(len(q))
+        # Raising the slots' logits is the same as lowering the sequence's.
+        lse = lse if bias is None else lse - torch.atleast_2d(bias).mT
+        slots = self.slots[: len(q), : self.live].unbind(2)
+        both = depth_attention(q, *slots, partial=(out, lse), **logits)
+        return both if gate is None else out + gate[..., None] * (both.float() - out)
 
 
 def share_slots(layers: Sequence[Depth], tokens: int, like: dict[str, Any]) -> None:
@@ -70,7 +82,7 @@ def share_slots(layers: Sequence[Depth], tokens: int, like: dict[str, Any]) -> N
         sharing[-1].writes, count = 0, 0
         for layer in sharing:
             layer.live, count = count, count + layer.writes
-        slots = torch.zeros(2, count, tokens, *sizes, **like)
+        slots = torch.zeros(tokens, count, 2, *sizes, **like)
         for layer in sharing:
             layer.slots = slots
 

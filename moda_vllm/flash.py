@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moda_backends.moda import sinks
 from moda_vllm import internals
 
 FP8 = torch.float8_e4m3fn
@@ -48,10 +47,8 @@ class Impl(internals.FlashAttentionImpl):
         )[1]  # fmt: skip
 
     def _rest(self, layer: Any, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor) -> None:
-        if self.own_sinks is not None:
-            sinks.add(out[None], (lse := lse.contiguous())[None], self.own_sinks, None)
-        layer.depth.add(q, out, lse, True, scale=self.scale, softcap=self.logits_soft_cap or None)
-        layer.depth.write_own(k, v)
+        softcap = self.logits_soft_cap or None
+        layer.depth.in_one_launch(q, k, v, out, lse, self.scale, softcap, self.own_sinks)
 
     def forward(
         self, layer: Any, q: Tensor, k: Tensor, v: Tensor, cache: Tensor, step: Any, output: Tensor,

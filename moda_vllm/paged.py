@@ -67,9 +67,7 @@ class Impl(internals.AttentionImpl):
             block_table=step.block_table, kv_end=step.kv_end, window=self.window, sinks=self.sinks,
             **self.logits,
         )  # fmt: skip
-        layer.depth.add(q, out, lse, False, **self.logits)
-        layer.depth.write_own(k, v)
-        output[: step.tokens] = out
+        output[: step.tokens] = layer.depth.on_any_backend(q, k, v, out, lse, **self.logits)
         return output
 
 

@@ -88,7 +88,7 @@ def test_an_fp8_cache_rounds_the_sequence_part_alone():
             outs.append(
                 impl.forward(layer, q, q[:, :2], q[:, 2:], cache, step, torch.empty_like(q))
             )
-        assert torch.equal(layer.depth.add.call_args.args[0], q)
+        assert torch.equal(layer.depth.in_one_launch.call_args.args[0], q)
     assert (
         0 < (outs[1] - outs[0]).norm() < 2**-4 * outs[0].norm()
     )  # fp8 has three bits of mantissa.

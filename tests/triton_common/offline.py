@@ -22,7 +22,7 @@ from moda_backends.gla import launchers as gla
 from moda_backends.gla.call import GLACall
 from moda_backends.hstu import launchers as hstu
 from moda_backends.hstu.call import HSTUCall
-from moda_backends.moda import depth, fused, gate, offsets, overlap, sequence, sinks
+from moda_backends.moda import depth, fused, gate, offsets, overlap, sequence, serving, sinks
 from moda_backends.moda.call import DepthGrads, MoDACall, Upstream, empty_results
 from moda_backends.norm_rope import launchers as norm_rope
 from moda_backends.norm_rope.operator import NormRopeCall
@@ -151,6 +151,17 @@ def on_pages(dim, dtype, tokens, page, **options):
     sequence.forward(call)
 
 
+def in_a_server(dim, dtype):
+    for tokens in (1, 4096):
+        call = make_call(dim, dtype, batch=1, tq=tokens)
+        (out, lse), q, k = empty_results(call), call.q[0], call.k[0]
+        slots, logits = (
+            k.new_empty(tokens, 99, 2, 2, dim),
+            (0.1, 50.0, *lse[0, :, :1].T.expand(3, -1)),
+        )
+        serving.step(out[0], lse[0], q, (k, k), slots, 70, True, serving.Logits(*logits))
+
+
 def train_fused(call):
     out, lse = fused.forward(call)
     fused.backward(
@@ -260,6 +271,7 @@ def masked_tiles():
         with_masks_and_cap(dim, torch.bfloat16)
         with_masks_and_cap(dim, torch.float32)
         with_gate_and_dropout(dim, torch.bfloat16)
+        in_a_server(dim, torch.bfloat16)
     for dim in (128, 256):
         for tokens in (1, 512):
             on_pages(dim, torch.bfloat16, tokens, 16)
@@ -293,6 +305,7 @@ def every_option():
     depth.forward(call._replace(depth_chunk=1, partial_out=out, partial_lse=lse), None)
     on_pages(64, torch.bfloat16, 1, 16)
     on_pages(72, torch.float16, 512, 24, batch=1, cu_seqlens_q=index)
+    in_a_server(72, torch.float16)
     sinks.add(out, lse, bias, index)
     sinks.gradient_rows(Upstream(out, lse, out, lse), bias)
     train_overlapped(make_call(20, torch.float16, batch=1, group=3, **packed))  # not in Gluon

@@ -41,6 +41,15 @@ def heads_to_pack(kv_heads: int, group: int) -> int:
     return min(kv_heads & -kv_heads, max(1, MIN_TILE // power_of_two(group)))
 
 
+def serving_tiles(
+    tokens: int, kv_heads: int, group: int, head_size: int, slots: int, gpu: Gpu
+) -> tuple[int, Tiles]:
+    """KV heads for one program, and its tiles. A short step takes all its slots at once."""
+    if tokens * kv_heads <= 4 * gpu.sms:
+        return 1, Tiles(MIN_TILE, min(max(MIN_TILE, power_of_two(slots)), 64), 4, 1)
+    return heads_to_pack(kv_heads, group), Tiles(MIN_TILE, MIN_TILE, width(head_size) // 64, 3)
+
+
 def fits_hopper_depth(itemsize: int, group: int, dim: int, v_dim: int) -> bool:
     return itemsize == 2 and group <= HOPPER_QUERIES and dim == v_dim <= 128 and dim % 8 == 0
 
