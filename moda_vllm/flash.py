@@ -58,8 +58,8 @@ class Impl(internals.FlashAttentionImpl):
             q, k, v, out = (x[: step.num_actual_tokens] for x in (q, k, v, output))
             self._rest(layer, q, k, v, out, self._sequence(layer, q, cache, step, out))
             return output
-        # vLLM is measuring memory, as it starts. Our kernels for short and long steps compile now.
-        for tokens in (min(2, len(q)), len(q)) if q.is_cuda else ():
+        # vLLM is measuring memory, as it starts. Our kernels for every length of step compile now.
+        for tokens in (len(q), *(2**n for n in range(len(q).bit_length()))) if q.is_cuda else ():
             lse = q.new_zeros((q.shape[1], tokens), dtype=torch.float32)
             self._rest(layer, q[:tokens], k[:tokens], v[:tokens], output[:tokens].zero_(), lse)
         return output.zero_()

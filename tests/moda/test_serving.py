@@ -21,10 +21,9 @@ CASES = {
 }
 
 
-@pytest.fixture(autouse=True, params=["short", "long"])
+@pytest.fixture(autouse=True, params=[10**6, 1, 0.01], ids=["short", "longer", "long"])
 def step(request, monkeypatch):
-    sms = 10**6 if request.param == "short" else 0
-    gpu = describe(torch.device(DEVICE))._replace(sms=sms)
+    gpu = describe(torch.device(DEVICE))._replace(sms=request.param)
     monkeypatch.setattr(serving, "describe", lambda _: gpu)
 
 

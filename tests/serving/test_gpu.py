@@ -33,6 +33,21 @@ def errors(model, results):
     return torch.cat(found, 1).abs()
 
 
+def beside_transformers(model, dtype, results):
+    """The errors of the chosen tokens' log-probabilities, and transformers' own in that dtype."""
+    rounded, found = copy.deepcopy(model).to(dtype), []
+    for result in results:
+        (answer,) = result.outputs
+        tokens = list(answer.token_ids)
+        got = [x[token].logprob for x, token in zip(answer.logprobs, tokens, strict=True)]
+        right, plain = (
+            expected(each, result.prompt_token_ids, tokens)[range(len(tokens)), tokens]
+            for each in (model, rounded)
+        )
+        found.append(torch.stack([torch.tensor(got), plain]) - right)
+    return torch.cat(found, 1).abs()
+
+
 @contextlib.contextmanager
 def compiling_none_of_ours():
     modules = []
@@ -47,17 +62,31 @@ def own_compile_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path / "cache"))
 
 
+def in_half_precision(name, folder, version):
+    model = saved(folder, **MODELS[name])
+    assert choose_backend(SIZES["head_dim"], torch.float16) is flash.Backend
+    graphs = {} if name in ("paper", "qwen3") and version is None else ONLY_GRAPHS
+    # vLLM takes no Gemma in float16, and only in bfloat16 can a graph hold gpt-oss's experts.
+    is_coarse = name.startswith(("gemma", "gpt_oss"))
+    settings = {"dtype": "bfloat16" if is_coarse else "float16", "enforce_eager": False}
+    settings |= {"attention_config": {"flash_attn_version": version}, "compilation_config": graphs}
+    with engine(folder, **settings) as llm, compiling_none_of_ours():
+        results = generate(llm, tokens=20 if is_coarse else 6)
+    if is_coarse:
+        served, in_transformers = beside_transformers(model, torch.bfloat16, results).mean(1)
+        assert served <= 2 * in_transformers
+    else:
+        assert errors(model, results).max() < TOLERANCE
+
+
 @pytest.mark.parametrize("name", MODELS)
 def test_half_precision_matches_transformers(name, tmp_path):
-    model = saved(tmp_path, **MODELS[name])
-    assert choose_backend(SIZES["head_dim"], torch.float16) is flash.Backend
-    graphs = {} if name in ("paper", "qwen3") else ONLY_GRAPHS
-    # vLLM takes no Gemma in float16, and bfloat16 has three bits fewer.
-    dtype, coarser = ("bfloat16", 8) if "gemma" in name else ("float16", 1)
-    with engine(tmp_path, dtype=dtype, enforce_eager=False, compilation_config=graphs) as llm:
-        with compiling_none_of_ours():
-            results = generate(llm)
-    assert errors(model, results).max() < TOLERANCE * coarser
+    in_half_precision(name, tmp_path, None)
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3", "gemma2", "gpt_oss"])
+def test_flash_attention_2(name, tmp_path):
+    in_half_precision(name, tmp_path, 2)
 
 
 def test_speculation_by_ngrams_in_cuda_graphs(tmp_path):
@@ -109,15 +138,5 @@ def test_hundreds_of_requests_in_padded_batches(version, tmp_path):
     with engine(tmp_path, dtype="float16", kv_cache_memory_bytes=2**28, **settings) as llm:
         with compiling_none_of_ours():
             results = generate(llm, prompts, [draw.randint(2, 18) for _ in prompts])
-    half, found = copy.deepcopy(model).half(), []
-    for result in results:
-        (answer,) = result.outputs
-        tokens = list(answer.token_ids)
-        got = [x[token].logprob for x, token in zip(answer.logprobs, tokens, strict=True)]
-        right, plain = (
-            expected(each, result.prompt_token_ids, tokens)[range(len(tokens)), tokens]
-            for each in (model, half)
-        )
-        found.append(torch.stack([torch.tensor(got), plain]) - right)
-    served, in_transformers = torch.cat(found, 1).abs().amax(1).tolist()
+    served, in_transformers = beside_transformers(model, torch.float16, results).amax(1)
     assert served <= 2 * in_transformers

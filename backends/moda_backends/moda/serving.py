@@ -36,12 +36,11 @@ def step(
     pack, tiles = serving_tiles(tokens, kv_heads, group, dim, readable, gpu)
     scale, softcap, sinks, *per_head = logits
     per_token = any(x is not None and x.ndim == 2 for x in per_head)
-    early = q.is_cuda and gpu.capability >= 90
     sizes = kv_heads, group, dim, pack, tiles.rows, tiles.keys
-    config = kernels.Config(*constants(*sizes, precision(q.dtype, dim), per_token, early))
+    config = kernels.Config(*constants(*sizes, precision(q.dtype, dim), per_token))
     start(
         kernels.step, tokens * kv_heads // pack * ceil_div(group * pack, tiles.rows),
         view(out), dense(lse), view(q), *map(view, own), slots, sinks, *map(dense, per_head), scale,
         cap(softcap, math.log2(math.e)), tokens, count, readable, int(writes), config,
-        num_warps=tiles.warps, num_stages=tiles.stages, launch_pdl=early,
+        num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip

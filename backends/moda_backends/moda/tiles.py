@@ -44,10 +44,13 @@ def heads_to_pack(kv_heads: int, group: int) -> int:
 def serving_tiles(
     tokens: int, kv_heads: int, group: int, head_size: int, slots: int, gpu: Gpu
 ) -> tuple[int, Tiles]:
-    """KV heads for one program, and its tiles. A short step takes all its slots at once."""
-    if tokens * kv_heads <= 4 * gpu.sms:
-        return 1, Tiles(MIN_TILE, min(max(MIN_TILE, power_of_two(slots)), 64), 4, 1)
-    return heads_to_pack(kv_heads, group), Tiles(MIN_TILE, MIN_TILE, width(head_size) // 64, 3)
+    """KV heads for one program, and its tiles. The shortest steps take all their slots at once."""
+    programs_per_sm = tokens * kv_heads / gpu.sms
+    pack = heads_to_pack(kv_heads, group) if programs_per_sm > 32 else 1
+    rows = min(max(4, power_of_two(pack * group)), MIN_TILE)
+    if programs_per_sm <= 2:
+        return pack, Tiles(rows, min(max(MIN_TILE, power_of_two(slots)), 64), 4, 1)
+    return pack, Tiles(rows, MIN_TILE, max(1, width(head_size) // 128), 2)
 
 
 def fits_hopper_depth(itemsize: int, group: int, dim: int, v_dim: int) -> bool:

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from moda_backends.triton_common import softmax
 from moda_backends.triton_common.softmax import LOG2_E
@@ -34,7 +33,6 @@ class Config(NamedTuple):
     KEYS: Any
     PRECISION: Any
     PER_TOKEN: Any  # The bias and the gate are [tokens, heads], not [heads].
-    EARLY: Any  # It was launched while the kernel before it was still running.
 
 
 @triton.jit
@@ -82,9 +80,6 @@ def step(
     head, live = kv_head * c.GROUP + row, row < c.GROUP * c.PACK
     first = slots + (offset(token, count) * 2 * c.KV_HEADS + kv_head) * c.DIM
     columns, stores = readable * c.PACK, own < tl.where(row_tile == 0, writes * c.PACK, 0)
-    if c.EARLY:
-        gdc_wait()
-        gdc_launch_dependents()
 
     keys, values = _load_slots(first, 0, columns, c)
     queries = load_tile(q, row_pointers(q, 0, token, head), live, c.DIM)
