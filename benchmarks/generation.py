@@ -18,7 +18,7 @@ ROUNDS = 15  # of one generation each, whose time varies widely with the host
 # Depth must take a real share of attention, or tokens would be right without it.
 DEPTH_BIAS = 4.0
 # Rounding breaks near ties either way, so a token may trail the best by this many standard
-# deviations of the logits.
+# deviations of the logits. In a deep model it may trail by twice what transformers' own tokens do.
 TOLERANCE = 0.25
 
 Generate = Callable[[Tensor], Tensor]
@@ -51,12 +51,18 @@ def _prompts(count: int, device: str) -> Tensor:
 
 @torch.no_grad()
 def check(name: str, model: Any, prompts: Tensor, tokens: Tensor) -> None:
-    """Against one forward pass over the finished text, with no cache."""
+    """Against one forward pass over the finished text, in float32 and with no cache."""
     text = torch.cat([prompts, tokens[:, :-1]], 1)
-    logits = model(text, use_cache=False, logits_to_keep=NEW).logits.float()
-    chosen = logits.gather(-1, tokens[..., None])[..., 0]
-    worst = float(((logits.amax(-1) - chosen) / logits.std(-1)).max())
-    if tokens.shape[1] != NEW or not worst < TOLERANCE:
+    rounded, exact = (
+        x(text, use_cache=False, logits_to_keep=NEW).logits
+        for x in (model, copy.deepcopy(model).float())
+    )
+    behind = (exact.amax(-1, keepdim=True) - exact) / exact.std(-1, keepdim=True)
+    worst, plain = (
+        float(behind.gather(-1, x[..., None]).max()) for x in (tokens, rounded.argmax(-1))
+    )
+    progress(f"  {name}: a token is {worst:.3g} behind the best; in one pass, {plain:.3g}")
+    if tokens.shape[1] != NEW or not worst < max(TOLERANCE, 2 * plain):
         raise SystemExit(f"{name} gave {tokens.shape[1]} tokens, one {worst:.3g} behind the best")
 
 

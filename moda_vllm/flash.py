@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from moda_backends.moda import serving
 from moda_vllm import internals
 
 FP8 = torch.float8_e4m3fn
@@ -24,6 +25,16 @@ class Impl(internals.FlashAttentionImpl):
         super().__init__(*args, **options)
         self.own_sinks = sinks  # We add them, since FlashAttention-2 cannot.
         self.supports_quant_query_input = False  # Depth needs the queries unrounded.
+
+    def do_kv_cache_update(
+        self, layer: Any, k: Tensor, v: Tensor, cache: Tensor, places: Tensor
+    ) -> None:
+        """In prefill, vLLM's own kernel takes three times as long as copying the bytes does."""
+        if self.kv_cache_dtype.startswith("fp8"):
+            super().do_kv_cache_update(layer, k, v, cache, places)
+        elif cache.numel():
+            keys, values = cache.transpose(1, 2).chunk(2, -1)
+            serving.write_cache(keys, values, k, v, places)
 
     def _sequence(self, layer: Any, q: Tensor, cache: Tensor, step: Any, out: Tensor) -> Any:
         """The stock forward makes this call too, but does not return the lse."""
@@ -62,6 +73,9 @@ class Impl(internals.FlashAttentionImpl):
         for tokens in (len(q), *(2**n for n in range(len(q).bit_length()))) if q.is_cuda else ():
             lse = q.new_zeros((q.shape[1], tokens), dtype=torch.float32)
             self._rest(layer, q[:tokens], k[:tokens], v[:tokens], output[:tokens].zero_(), lse)
+        if q.is_cuda:
+            keys, values = k.new_empty(1, 16, k.shape[1], 2 * k.shape[2]).chunk(2, -1)
+            serving.write_cache(keys, values, k, v, k.new_zeros(1, dtype=torch.long))
         return output.zero_()
 
 

@@ -73,3 +73,12 @@ def test_rows_that_pad_a_graph_gain_no_nan():
     junk = torch.tensor([math.nan, math.inf, -math.inf], device=DEVICE)
     out, _ = served(inputs(sinks=True), spoil=lambda lse: lse[:, -3:].copy_(junk))
     assert out.isfinite().all()
+
+
+def test_the_cache_gets_each_token_that_has_a_place():
+    k, v = (inputs(tq=5, heads=3, kv_heads=3, dim=24, layout="sliced")[x][0] for x in "kv")
+    cache = k.new_zeros(3, 3, 6, 48)
+    expected, places = cache.clone(), torch.tensor([13, -1, 0, 11], device=DEVICE)
+    expected[[2, 0, 1], :, [1, 0, 5]] = torch.cat([k, v], -1)[[0, 2, 3]]
+    serving.write_cache(*cache.transpose(1, 2).chunk(2, -1), k, v, places)
+    assert torch.equal(cache, expected)

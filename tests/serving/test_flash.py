@@ -8,7 +8,7 @@ import pytest
 import torch
 from vllm.v1.attention.backends import fa_utils
 
-from moda_vllm import flash, paged
+from moda_vllm import flash
 from moda_vllm import model as served
 from tests.serving.engines import MODELS, check, engine, generate, saved
 
@@ -63,7 +63,6 @@ def test_depth_goes_on_from_flash_attention(name, tmp_path, monkeypatch):
 
     monkeypatch.setattr(served, "choose_backend", lambda *_: flash.Backend)
     monkeypatch.setattr(fa_utils, "flash_attn_varlen_func", stand_in, raising=False)
-    monkeypatch.setattr(flash.Impl, "do_kv_cache_update", paged.Impl.do_kv_cache_update)
     model = saved(tmp_path, **MODELS[name])
     with engine(tmp_path) as llm:
         check(model, generate(llm, tokens=3))

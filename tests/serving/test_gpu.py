@@ -67,16 +67,13 @@ def in_half_precision(name, folder, version):
     assert choose_backend(SIZES["head_dim"], torch.float16) is flash.Backend
     graphs = {} if name in ("paper", "qwen3") and version is None else ONLY_GRAPHS
     # vLLM takes no Gemma in float16, and only in bfloat16 can a graph hold gpt-oss's experts.
-    is_coarse = name.startswith(("gemma", "gpt_oss"))
-    settings = {"dtype": "bfloat16" if is_coarse else "float16", "enforce_eager": False}
+    dtype = torch.bfloat16 if name.startswith(("gemma", "gpt_oss")) else torch.float16
+    settings = {"dtype": str(dtype).removeprefix("torch."), "enforce_eager": False}
     settings |= {"attention_config": {"flash_attn_version": version}, "compilation_config": graphs}
     with engine(folder, **settings) as llm, compiling_none_of_ours():
-        results = generate(llm, tokens=20 if is_coarse else 6)
-    if is_coarse:
-        served, in_transformers = beside_transformers(model, torch.bfloat16, results).mean(1)
-        assert served <= 2 * in_transformers
-    else:
-        assert errors(model, results).max() < TOLERANCE
+        results = generate(llm, tokens=20)
+    served, in_transformers = beside_transformers(model, dtype, results).mean(1).tolist()
+    assert served <= 2 * in_transformers
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -160,6 +160,7 @@ def in_a_server(dim, dtype):
             (0.1, 50.0, *lse[0, :, :1].T.expand(3, -1)),
         )
         serving.step(out[0], lse[0], q, (k, k), slots, 70, True, serving.Logits(*logits))
+    serving.write_cache(call.k, call.v, k, k, k.new_empty(tokens, dtype=torch.long))
 
 
 def train_fused(call):

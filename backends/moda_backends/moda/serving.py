@@ -11,6 +11,7 @@ from moda_backends.moda.kernels import serving as kernels
 from moda_backends.moda.tiles import serving_tiles
 from moda_backends.triton_common.launch import cap, constants, dense, precision, view
 from moda_backends.triton_common.launch_cache import start
+from moda_backends.triton_common.tiles import head_rows
 
 
 class Logits(NamedTuple):
@@ -44,3 +45,11 @@ def step(
         cap(softcap, math.log2(math.e)), tokens, count, readable, int(writes), config,
         num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip
+
+
+def write_cache(keys: Tensor, values: Tensor, k: Tensor, v: Tensor, places: Tensor) -> None:
+    """Copies [T, Hkv, D] to those `places` in [pages, page size, Hkv, D] that are not negative."""
+    (_, page, kv_heads, dim), rows = keys.shape, head_rows(keys.shape[3])
+    count = min(len(places), len(k)) * kv_heads
+    args = (*map(view, (keys, values, k, v)), dense(places), count, page, kv_heads, dim, rows)
+    start(kernels.write_cache, ceil_div(count, rows), *args)

@@ -113,3 +113,18 @@ def step(
     share *= tl.sigmoid(of_slots + raised - of_keys)
     result = before.to(tl.float32) * (kept * (1.0 - share))[:, None] + depth * share[:, None]
     store_tile(out, results, live, result, c.DIM)
+
+
+@triton.jit(do_not_specialize=["count", "page"])
+def write_cache(
+    keys: View, values: View, k: View, v: View, places: tl.tensor, count: tl.tensor,
+    page: tl.tensor, KV_HEADS: tl.constexpr, DIM: tl.constexpr, ROWS: tl.constexpr,
+) -> None:  # fmt: skip
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    token, head, live = row // KV_HEADS, row % KV_HEADS, row < count
+    place = tl.load(places + token, live, -1)
+    key = load_tile(k, row_pointers(k, 0, token, head), live, DIM)
+    value = load_tile(v, row_pointers(v, 0, token, head), live, DIM)
+    number, within = place.to(tl.int32) // page, place.to(tl.int32) % page
+    store_tile(keys, row_pointers(keys, number, within, head), place >= 0, key, DIM)
+    store_tile(values, row_pointers(values, number, within, head), place >= 0, value, DIM)
