@@ -68,6 +68,17 @@ def overlapping(monkeypatch):
 
 
 @pytest.fixture
+def at_any_length(monkeypatch):
+    """Even the shortest call takes the sequence kernels for Hopper, and a backward of one pass."""
+    from moda_backends.hstu import tiles as hstu
+    from moda_backends.moda import tiles
+
+    for least in (tiles.LEAST_FOR_HOPPER, tiles.LEAST_FOR_ONE_PASS, hstu.LEAST_FOR_ONE_PASS):
+        for width in least:
+            monkeypatch.setitem(least, width, 0)
+
+
+@pytest.fixture
 def deterministic():
     """Also makes torch.empty return NaN, which exposes anything left unwritten."""
     torch.use_deterministic_algorithms(True)

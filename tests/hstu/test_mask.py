@@ -84,6 +84,21 @@ def test_a_walk_meets_each_pair_once_and_no_hidden_tile(plain, causal, rows, key
         assert (met == exact)[origin:].all(), options
 
 
+@pytest.mark.parametrize("causal", [True, False])
+def test_a_key_knows_its_queries_and_whole_tiles_cover_them(plain, causal):
+    for options in rules(causal):
+        rule, length, exact = rule_for(plain, *options), options[0], hstu.mask(*options).numpy()
+        token = np.arange(length)
+        runs = zip(*plain.queries_that_see(rule, token, token), strict=True)
+        seen = [(start <= token[:, None]) & (token[:, None] < stop) for start, stop in runs]
+        assert (np.any(seen, 0) == exact).all(), options
+        for first in range(0, length, 4):
+            walk = plain.walk_over_query_tiles(rule, first, min(first + 4, length) - 1, 2)
+            met = [int(plain.token_at(walk, step, 2)) for step in range(walk.steps)]
+            needed = {x // 2 * 2 for x in token[exact[:, first : first + 4].any(1)]}
+            assert met == sorted(set(met)) and needed <= set(met) <= set(token[::2]), options
+
+
 def test_tiles_below_the_diagonal_need_no_mask(plain):
     rule = rule_for(plain, 100, 0, 0, 0, 0, True)
     assert plain.keys_seen_by_all(rule, 64, 79) == (0, 65)

@@ -24,6 +24,7 @@ def refusing_clashes():
     call, mangle, latest, built = generator.call_JitFunction, code_generator.mangle_fn, [], {}
 
     def noting_arguments(self, helper, args, kwargs, *rest, **options):
+        args = list(args)  # A role's come as an iterator.
         given = helper.signature.bind(*args, **kwargs).arguments
         tuples = {name: _structure(x) for name, x in given.items() if isinstance(x, tl.tuple)}
         latest[:] = built.setdefault(self.module, {}), tuples

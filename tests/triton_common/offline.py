@@ -22,7 +22,17 @@ from moda_backends.gla import launchers as gla
 from moda_backends.gla.call import GLACall
 from moda_backends.hstu import launchers as hstu
 from moda_backends.hstu.call import HSTUCall
-from moda_backends.moda import depth, fused, gate, offsets, overlap, sequence, serving, sinks
+from moda_backends.moda import (
+    depth,
+    fused,
+    gate,
+    hopper,
+    offsets,
+    overlap,
+    sequence,
+    serving,
+    sinks,
+)
 from moda_backends.moda.call import DepthGrads, MoDACall, Upstream, empty_results
 from moda_backends.norm_rope import launchers as norm_rope
 from moda_backends.norm_rope.operator import NormRopeCall
@@ -105,6 +115,8 @@ def compiling_for(gpu):
         mock.patch.object(overlap, "describe", lambda device: gpu),
         mock.patch.object(hstu, "describe", lambda device: gpu),
         mock.patch.object(gla, "describe", lambda device: gpu),
+        mock.patch.object(sequence, "suits_hopper", lambda call: False),  # `on_hopper` has those.
+        mock.patch.object(hstu, "_suits_one_pass", lambda call, dout: False),
         refusing_clashes(),
     ):
         yield kernels
@@ -344,6 +356,16 @@ def usual_sizes():
         train_hstu(hstu_call(dim, torch.bfloat16))
     for gate_axes in (3, 4):
         train_gla(gla_call(128, torch.bfloat16, gate_axes))
+
+
+def on_hopper():
+    index = torch.empty(2, 512, dtype=torch.int64, device="meta")
+    masked = make_call(72, torch.float16, group=1, first_key=index, key_mask=index.bool())
+    for call in (make_call(64, torch.bfloat16), sequence._without_depth(masked)):
+        out, lse = hopper.forward(call)
+        hopper.backward(call, Upstream(out, lse, out, None))
+    call = hstu_call(128, torch.bfloat16, targets=True)
+    hstu.backward_in_one_pass(call, call.q)
 
 
 def held_in_registers():

@@ -56,10 +56,11 @@ def test_every_tile_fits_in_shared_memory(target):
 
 @pytest.mark.parametrize("target", ["sm80", "sm90", "sm100"])
 def test_every_option_compiles(target):
-    more = ["usual_sizes", "held_in_registers"] if target == "sm90" else []
+    more = ["usual_sizes", "held_in_registers", "on_hopper"] if target == "sm90" else []
     kernels = compile_for(target, "binary", "every_option", *more)
     assert max(x["shared"] for x in kernels) <= SHARED_MEMORY[target]
     for_hopper = {"moda.hopper_depth.forward", "moda.hopper_depth.backward", "hstu.hopper.attend"}
+    for_hopper |= {"moda.hopper_forward.forward", "triton_common.one_pass.backward"}
     assert (for_hopper <= {x["name"] for x in kernels}) == (target == "sm90")
 
 

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from moda_backends.hstu import launchers
-from moda_backends.moda import depth, eight_bit, overlap
+from moda_backends.moda import depth, eight_bit, hopper, overlap
 from moda_backends.moda.call import DepthGrads, Entry, Upstream
 from moda_dispatch import depth_attention, hstu_attention
 from tests.harness import Case, Expected, needs_hopper, upstream_gradients, validated
@@ -71,6 +71,54 @@ def test_hstu_on_a_slice_of_a_wider_projection(dim, v_dim, dtype):
     args = hstu.Case((300, 41, 459), dim=dim, v_dim=v_dim, dtype=dtype).arguments()
     wider = torch.nn.functional.pad(args["q"].detach(), (0, 8), value=math.nan)
     hstu.check("triton", args | {"q": wider[..., :dim].requires_grad_()})
+
+
+@pytest.mark.parametrize("dim", range(40, 129, 8))
+def test_hstu_in_one_pass(dim):
+    draw = random.Random(dim)
+    options = {"window": draw.choice((0, 70)), "context": draw.choice((0, 3, 140))}
+    options |= {"targets": (9, 0, 0, 230), "causal": dim % 3 > 0, "spare_rows": 150}
+    options |= {"full": options["window"] and draw.choice((0, 40)), "dtype": draw.choice(HALVES)}
+    case = hstu.Case((300, 41, 0, 959), dim=dim, v_dim=draw.choice((dim, 64, 8)), **options)
+    args = case.arguments()
+    call, expected = validated(args, hstu_attention), hstu.expected(args)
+    (dout,) = upstream_gradients([expected.exact["out"].to(case.dtype)], case.dtype)
+    q, k, v, dout = (laid_out(x, draw, in_bulk=True) for x in (*call[:3], dout))
+    grads = launchers.backward_in_one_pass(call._replace(q=q, k=k, v=v), dout)
+    check_some(expected, dict(zip(("dq", "dk", "dv"), grads, strict=True)))
+
+
+SEQUENCES = {
+    "dense": {},
+    "key ranges": {"tk": 900, "kv_start": (37, 260), "kv_end": (890, 265)},
+    "packed": {"cu_q": (0, 130, 130, 135, 600), "cu_k": (0, 200, 290, 290, 580)},
+    "masks": {"shown": 0.7, "first_key": (0, 100, 390)},
+}
+
+
+@pytest.mark.parametrize("kind", SEQUENCES)
+@pytest.mark.parametrize("dim", range(40, 129, 8))
+def test_sequence(dim, kind):
+    draw = random.Random(f"{dim} {kind}")
+    kv_heads, dtype = draw.randint(1, 3), draw.choice(HALVES)
+    sizes = {"heads": kv_heads * draw.choice((1, 1, 2, 3, 4, 8, 16)), "kv_heads": kv_heads}
+    sizes |= {"dim": dim, "v_dim": draw.choice((dim, dim, 64, 8)), "tq": draw.randint(600, 800)}
+    sizes["slots"] = (
+        draw.choice((None, draw.randint(1, 40))) if kind in ("dense", "packed") else None
+    )
+    rule = {"causal": draw.random() < 0.7, "window": draw.choice((None, None, 1, 150))}
+    args = Case(dtype=dtype, lse=True, **sizes, **rule, **SEQUENCES[kind]).arguments()
+    call, expected = validated(args), Expected(args)
+    given = [name for name in ("q", "k", "v", "depth_k", "depth_v") if name in args]
+    call = call._replace(**{x: laid_out(getattr(call, x), draw, in_bulk=True) for x in given})
+    out, lse = hopper.forward(call)
+    dout, dlse = upstream_gradients([out, lse], dtype)
+    upstream = Upstream(laid_out(out, draw), lse, laid_out(dout, draw, in_bulk=True), dlse)
+    results = dict(zip(("dq", "dk", "dv"), hopper.backward(call, upstream), strict=True))
+    if call.current_depth:
+        depth.backward(call, upstream, DepthGrads(None, None, None), results["dq"])
+    results |= {"out": out, "lse": lse}
+    check_some(expected, {x: y.view(expected.exact[x].shape) for x, y in results.items()})
 
 
 def from_the_ledger(entry, call):

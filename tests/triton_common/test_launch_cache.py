@@ -313,7 +313,7 @@ def test_a_call_repeated_whole_gives_the_right_result(case, monkeypatch):
         run("triton", case.arguments())
     args = case.arguments()
     args["depth_v"].detach().neg_()
-    with mock.patch.object(fused, "_fits", side_effect=AssertionError):
+    with mock.patch.object(fused, "_is_plain", side_effect=AssertionError):
         Expected(args).check(run("triton", args))
 
 

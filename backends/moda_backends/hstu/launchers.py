@@ -10,12 +10,25 @@ from moda_backends.core.tensors import ceil_div
 from moda_backends.hstu.call import HSTUCall
 from moda_backends.hstu.kernels import attention as kernels
 from moda_backends.hstu.kernels import schedule
-from moda_backends.hstu.tiles import HOPPER_HELD, HopperTiles, hopper_tiles, hstu_tiles
+from moda_backends.hstu.tiles import (
+    HOPPER_HELD,
+    LEAST_FOR_ONE_PASS,
+    HopperTiles,
+    hopper_tiles,
+    hstu_tiles,
+)
 from moda_backends.triton_common.compiling import compiled_together
-from moda_backends.triton_common.launch import dense, head_size, launch, suits_bulk_copies, view
+from moda_backends.triton_common.launch import (
+    dense,
+    head_size,
+    launch,
+    suits_bulk_copies,
+    suits_roles,
+    view,
+)
 from moda_backends.triton_common.launch_cache import cached, start
 from moda_backends.triton_common.support import has_known_gluon
-from moda_backends.triton_common.tiles import MIN_TILE, SequenceKernel, Tiles
+from moda_backends.triton_common.tiles import MIN_TILE, SequenceKernel, Tiles, width
 
 Plans = dict[tuple[int | None, int], Tensor]  # by `_plan`'s last two arguments
 AnyTiles = Tiles | HopperTiles
@@ -36,6 +49,11 @@ def _by_tanh(call: HSTUCall) -> bool:
     return call.q.dtype == torch.bfloat16 and describe(call.q.device).capability > 0
 
 
+def _rule(call: HSTUCall) -> tuple[int, ...]:
+    lengths = (call.contextual_seq_len, call.window, call.min_full_attn_seq_len)
+    return *(min(x, call.k.shape[0] + 1) for x in lengths), int(call.causal)
+
+
 def _schedule(
     call: HSTUCall, plans: Plans, of_keys: bool, tokens_per_tile: int
 ) -> tuple[int, tuple[Any, ...]]:
@@ -50,9 +68,7 @@ def _schedule(
             plans[tiling] = _plan(call, *tiling)
         bounds, tiles = (plans[tiling], None), written // tokens_per_tile + sequences + 1
     args = (*bounds, dense(call.num_targets), call.delta, sequences, total, heads)
-    lengths = (call.contextual_seq_len, call.window, call.min_full_attn_seq_len)
-    rule = (*(min(x, total + 1) for x in lengths), int(call.causal))
-    return tiles * heads, (*args, *rule, 1 / call.scaling_seq_len)
+    return tiles * heads, (*args, *_rule(call), 1 / call.scaling_seq_len)
 
 
 def _tiles(name: SequenceKernel, call: HSTUCall, walked: tuple[Any, ...]) -> AnyTiles:
@@ -115,9 +131,34 @@ def backward_keys(
     return dk, dv
 
 
+def _suits_one_pass(call: HSTUCall, dout: Tensor) -> bool:
+    if torch.are_deterministic_algorithms_enabled() or not suits_roles(*call[:3], dout):
+        return False
+    length = min(call.k.shape[0] // max(call.sequences, 1), 2 * call.window)
+    return call.delta is None and length >= LEAST_FOR_ONE_PASS[width(head_size(call))]
+
+
+def backward_in_one_pass(call: HSTUCall, dout: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    from moda_backends.hstu.kernels import one_pass
+    from moda_backends.triton_common.one_pass_launch import KEYS, Backward
+
+    work, (total, heads, _) = Backward.of(*call[:3], call.sequences), call.q.shape
+    plan, sizes = _plan(call, None, KEYS), (call.sequences, total)
+    args = (work.key_plan, plan, dense(call.num_targets), *sizes, *_rule(call), KEYS, work.step)
+    start(one_pass.of_keys, work.k_tiles, *args)
+    args = (work.query_plan, work.sums, plan, *sizes, work.q_tiles, heads, work.step, work.width)
+    start(one_pass.prepare, work.q_tiles * heads, *args)
+    # As in `program.factors`.
+    before = None if _by_tanh(call) else call.scaling_seq_len**-0.5
+    after, half = before or 1 / call.scaling_seq_len, call.scale / 2
+    return work.run(one_pass.backward, dout, None, (half * after, after), half, before)
+
+
 @cached
 @compiled_together
 def backward(call: HSTUCall, dout: Tensor) -> dict[str, Tensor]:
+    if _suits_one_pass(call, dout):
+        return dict(zip("qkv", backward_in_one_pass(call, dout), strict=True))
     plans: Plans = {}
     dq, (dk, dv) = backward_queries(call, plans, dout), backward_keys(call, plans, dout)
     return {"q": dq, "k": dk, "v": dv}

@@ -32,6 +32,8 @@ _IN_GLUON: dict[SequenceKernel, dict[int, HopperTiles]] = {
     "backward_keys": {128: HopperTiles(64, 2, False)},  # At 64, the portable kernel is faster.
 }
 HOPPER_HELD = 64  # tokens: the rows of one product
+# By the heads' width: the least mean length at which one pass earns its sums' bytes.
+LEAST_FOR_ONE_PASS = {64: 2048, 128: 768}
 
 
 def hopper_tiles(

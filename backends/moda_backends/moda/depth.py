@@ -22,7 +22,7 @@ from moda_backends.triton_common.launch import (
     view,
 )
 from moda_backends.triton_common.launch_cache import cached, start
-from moda_backends.triton_common.tiles import Tiles
+from moda_backends.triton_common.tiles import MIN_TILE, Tiles
 
 WORKERS = 20  # for each SM: more than fit
 
@@ -194,7 +194,9 @@ def launch_backward(
     call: DepthCall, upstream: Upstream, to: Targets, tiles: Tiles | None, queue: Queue | None
 ) -> None:
     options = {"only_reads": to.keys is None, "adds_to_dq": to.adds_to_dq}
-    pack = _pack(call, to.keys is None or queue is not None)
+    # With a few slots, one head's would leave most of a tile empty.
+    has_few = call.current_depth < MIN_TILE and _fills_the_gpu(call)
+    pack = _pack(call, to.keys is None or queue is not None or has_few)
     args = (kernel_grads(upstream, to), to.place, to.width)
     _launch("backward", call, tiles, queue, pack, *args, **options)
 

@@ -7,18 +7,18 @@ from typing import NamedTuple
 from moda_backends.core.gpu import Gpu, describe
 from moda_backends.moda import eight_bit
 from moda_backends.moda.call import MoDACall, typical_keys
-from moda_backends.moda.tiles import fits_hopper_depth
+from moda_backends.moda.tiles import fits_hopper_depth, hopper_heads
 
 # What one SM does in a microsecond: bytes of slots read, bytes written, and an engine's arithmetic.
 # These and the rest were timed on an H200.
-READS, WRITES, FLOPS = 115e3, 70e3, 3.3e6
+READS, WRITES, FLOPS = 115e3, 70e3, 3.7e6
 SET_UP = 12  # Starting and ending a job takes as long as reading its queries this many times.
 BACKWARD_READS, PORTABLE = 1.3, 1.7  # times as long
 MOST = 0.45  # of the SMs. More would only wait for the memory bus.
 JOINING = 10  # microseconds
 LEAST_SAVING = 40  # microseconds that are worth the host's time over an overlap's launches
 ISSUING = 400  # microseconds that the host takes over an overlapped pass, at the least
-FUSED_EXPOSED = 0.8  # of the time that the slots take on the bus
+FUSED_EXPOSED, RIDING_EXPOSED = 0.8, 0.5  # of the time that the slots take on the bus
 FUSED_SLOWDOWN = 0.06  # of the sequence part, in the fused kernels' smaller tiles
 
 
@@ -27,7 +27,8 @@ class Costs(NamedTuple):
 
     sequence: float
     in_turn: float
-    fused: float
+    fused: float  # in the portable kernels
+    riding: float  # in the forward for Hopper
     overlapped: float
     sms: int  # with which an overlapped depth part ends when the sequence part does
 
@@ -37,8 +38,16 @@ class Costs(NamedTuple):
         return saves and self.sequence + self.in_turn > ISSUING
 
     @property
+    def apart(self) -> float:
+        return self.overlapped + LEAST_SAVING if self.overlaps else self.in_turn
+
+    @property
+    def rides(self) -> bool:
+        return self.riding < self.apart
+
+    @property
     def fuses(self) -> bool:
-        return self.fused < (self.overlapped + LEAST_SAVING if self.overlaps else self.in_turn)
+        return self.fused < self.apart
 
 
 def costs(call: MoDACall, backward: bool = False, writes: bool = False) -> Costs:
@@ -70,5 +79,8 @@ def _costs(
     # Besides the slots: q and out, twice; or q, out, dout, dq twice, and the ledger's two copies.
     in_turn = slot_pass + q_pass * (7 if backward else 3)
     fused = FUSED_EXPOSED * slot_pass + FUSED_SLOWDOWN * sequence
+    # A step of 128 columns takes two slots for each head of a tile.
+    steps = math.ceil(slots / 2 / hopper_heads(heads // kv_heads))
+    riding = RIDING_EXPOSED * slot_pass + steps * 128 / max(seen, 1) * sequence
     overlapped = max(depth, in_turn - sequence) + 3 * q_pass + JOINING  # The two parts are merged.
-    return Costs(sequence, in_turn, fused, overlapped, sms)
+    return Costs(sequence, in_turn, fused, riding, overlapped, sms)

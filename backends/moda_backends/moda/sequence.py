@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from moda_backends.core.gpu import describe
@@ -12,11 +13,18 @@ from moda_backends.moda.call import (
     Upstream,
     empty_results,
     sequence_count,
+    typical_keys,
 )
 from moda_backends.moda.kernels import sequence as kernels
 from moda_backends.moda.kernels.dropout import Dropout
 from moda_backends.moda.pytorch.dropout import terms as dropout_terms
-from moda_backends.moda.tiles import MAX_PARTS, heads_per_tile, parts_to_fill
+from moda_backends.moda.tiles import (
+    LEAST_FOR_HOPPER,
+    LEAST_FOR_ONE_PASS,
+    MAX_PARTS,
+    heads_per_tile,
+    parts_to_fill,
+)
 from moda_backends.triton_common.bounds import Limits
 from moda_backends.triton_common.compiling import compiled_together
 from moda_backends.triton_common.launch import (
@@ -26,6 +34,7 @@ from moda_backends.triton_common.launch import (
     launch,
     partials,
     slot_view,
+    suits_roles,
     summed,
     view,
 )
@@ -37,6 +46,7 @@ from moda_backends.triton_common.tiles import (
     Tiles,
     decode_tiles,
     sequence_tiles,
+    width,
 )
 
 
@@ -108,6 +118,27 @@ def _without_depth(call: MoDACall) -> MoDACall:
     )
 
 
+def _is_as_long(call: MoDACall, least: dict[int, int]) -> bool:
+    length = min(call.q.shape[1] // max(sequence_count(call), 1), typical_keys(call))
+    return length >= least[width(head_size(call))]
+
+
+def suits_hopper(call: MoDACall) -> bool:
+    plain = call.block_table is None and call.softcap is None and call.dropout_p is None
+    return plain and suits_roles(*call[:3]) and _is_as_long(call, LEAST_FOR_HOPPER)
+
+
+def suits_one_pass(call: MoDACall) -> bool:
+    in_any_order = not torch.are_deterministic_algorithms_enabled()
+    return in_any_order and suits_hopper(call) and _is_as_long(call, LEAST_FOR_ONE_PASS)
+
+
+def forward_on_hopper(call: MoDACall) -> tuple[Tensor, Tensor]:
+    from moda_backends.moda import hopper
+
+    return hopper.forward(call, call.needs_grad and suits_one_pass(call))
+
+
 def forward(
     call: MoDACall, tiles: Tiles | None = None, fused: bool = False
 ) -> tuple[Tensor, Tensor]:
@@ -118,7 +149,7 @@ def forward(
 def _forward(call: MoDACall, tiles: Tiles | None, fused: bool) -> tuple[Tensor, Tensor]:
     batch, tokens, q_heads, _ = call.q.shape
     gpu, group = describe(call.q.device), call.group
-    is_paged = call.block_table is not None
+    is_paged, is_ours_to_tile = call.block_table is not None, tiles is None
     # Packed sequences share a row of keys, unless each has its pages.
     queries = ceil_div(tokens, max(sequence_count(call), 1)) if is_paged else tokens
     if queries * power_of_two(group) <= MIN_TILE:
@@ -132,6 +163,8 @@ def _forward(call: MoDACall, tiles: Tiles | None, fused: bool) -> tuple[Tensor, 
     # Partial results cost memory, which only pays where the keys far outnumber the queries.
     steps = visible // max(tiles.keys, 2 * queries * group)
     parts = 1 if fused else parts_to_fill(programs, steps, 2, gpu)
+    if is_ours_to_tile and parts == 1 and suits_hopper(call):
+        return forward_on_hopper(call)
 
     out, lse = empty_results(call)
     partial_out, partial_lse = (x if parts == 1 else partials(x, parts) for x in (out, lse))
@@ -200,5 +233,9 @@ def backward(
     call: MoDACall, upstream: Upstream, tiles: Tiles | None = None, fused: DepthGrads | None = None
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`tiles` are for the queries' kernel, which also writes the `fused` gradients."""
+    if tiles is None and suits_one_pass(call) and suits_roles(upstream.dout):
+        from moda_backends.moda import hopper
+
+        return hopper.backward(_without_depth(call), upstream)
     dq, dk, dv = _backward(_without_depth(call) if fused is None else call, upstream, tiles, fused)
     return dq, summed(dk, call.k), summed(dv, call.v)

@@ -18,6 +18,11 @@ MAX_PARTS = 64
 FUSED_HEAD_SIZE = 64
 FUSED_FORWARD, FUSED_BACKWARD = Tiles(64, 64, 4, 3, 128), Tiles(64, 64, 4, 3, 168)
 HOPPER_QUERIES = 8  # in a job of the depth kernels for Hopper
+# By the heads' width, for the sequence kernels for Hopper: consumers, stages and mean registers.
+# Narrow heads spend longer on exponentials than on products, which takes a third consumer to hide.
+HOPPER_FORWARD = {64: (3, 8, 128), 128: (2, 4, 168)}
+# The shortest sequences at which they beat the portable ones. One pass must earn its sums' bytes.
+LEAST_FOR_HOPPER, LEAST_FOR_ONE_PASS = {64: 512, 128: 64}, {64: 2560, 128: 768}
 
 
 @functools.cache
@@ -71,6 +76,11 @@ def hopper_depth_tile(writes: bool, kv_heads: int, group: int, head_size: int) -
 def heads_per_tile(group: int, rows: int) -> int:
     """The most heads of a group that a tile can hold with none of its rows wasted."""
     return min(group & -group, rows)
+
+
+def hopper_heads(group: int) -> int:
+    """In a tile of the forward for Hopper. A bulk copy needs at least 8 tokens of each."""
+    return heads_per_tile(group, 8)
 
 
 def parts_to_fill(programs: int, steps: int, per_sm: int, gpu: Gpu) -> int:

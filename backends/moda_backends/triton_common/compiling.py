@@ -2,6 +2,7 @@
 
 import contextvars
 import functools
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -10,9 +11,21 @@ import triton
 from moda_backends.triton_common.launch_cache import Function, held_back, start
 
 
+class _Pool(ThreadPoolExecutor):
+    """Before Triton 3.9, a kernel also needs C of its own, which its first launch would build."""
+
+    def submit(self, compile_kernel: Any, /) -> Any:  # type: ignore[override]
+        def with_launcher() -> Any:
+            kernel = compile_kernel()
+            triton.runtime.driver.active.launcher_cls(kernel.src, kernel.metadata)
+            return kernel
+
+        return super().submit(with_launcher)
+
+
 def _compile(launches: list[Any]) -> None:
     # An error comes again at the launch.
-    with ThreadPoolExecutor() as pool, triton.AsyncCompileMode(pool, ignore_errors=True):
+    with _Pool() as pool, triton.AsyncCompileMode(pool, ignore_errors=True):
         for kernel, programs, args, constants in launches:
             kernel.run(*args, grid=(programs,), warmup=True, **constants)
 
@@ -38,3 +51,12 @@ def compiled_together(launcher: Function) -> Function:
         return results
 
     return run  # type: ignore[return-value]
+
+
+def compile_too(launcher: Callable[..., Any], *args: Any) -> None:
+    """Inside `compiled_together`, compiles another launcher's kernels too, and runs none."""
+    waiting = held_back.get()
+    assert waiting is not None
+    count = len(waiting)
+    launcher(*args)
+    waiting[count:] = [(kernel, 0, *rest) for kernel, _, *rest in waiting[count:]]

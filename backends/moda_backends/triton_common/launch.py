@@ -7,7 +7,9 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
+from moda_backends.core.gpu import describe
 from moda_backends.triton_common.launch_cache import start
+from moda_backends.triton_common.support import has_known_gluon
 from moda_backends.triton_common.tiles import Tiles
 from moda_backends.triton_common.views import SlotView, View
 
@@ -33,7 +35,19 @@ def suits_bulk_copies(tensor: Tensor) -> bool:
     """They need rows that are aligned to 16 bytes."""
     *outer, inner = tensor.stride()
     whole = all(0 < x < 2**34 and x * tensor.itemsize % 16 == 0 for x in outer)
-    return whole and inner == 1 and tensor.data_ptr() % 16 == 0 and tensor.numel() > 0
+    span = sum(size * stride for size, stride in zip(tensor.shape, outer, strict=False))
+    fits = tensor.numel() > 0 and span < 2**34  # A coordinate counts 16 bytes, in 31 bits.
+    return whole and inner == 1 and tensor.data_ptr() % 16 == 0 and fits
+
+
+def suits_roles(*tensors: Tensor) -> bool:
+    """Whether the kernels that are built on `roles` can copy all of these."""
+    q = tensors[0]
+    if q.itemsize != 2 or describe(q.device).capability != 90 or not has_known_gluon():
+        return False
+    return 32 < max(x.shape[-1] for x in tensors) <= 128 and all(
+        x.shape[-1] % 8 == 0 and suits_bulk_copies(x) for x in tensors
+    )
 
 
 def constants(*values: Any) -> list[Any]:

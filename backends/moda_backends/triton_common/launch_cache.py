@@ -199,7 +199,7 @@ def cached(function: Function) -> Function:
             facts += (torch.backends.cuda.matmul.fp32_precision,)
         if torch.version.hip:
             facts += tuple(x.untyped_storage().size() <= _HIP_RANGE for x in tensors)
-        key = (device, reader, facts)
+        key = (device, reader, facts, torch.are_deterministic_algorithms_enabled())
         known = cache.get(key)
         if isinstance(known, _Recording):
             return known.repeat(tensors, pointers, device)

@@ -61,12 +61,18 @@ def step(
 
 
 @triton.jit
-def finish(row_max: tl.tensor, total: tl.tensor, acc: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Returns (out, natural-log lse): zero and -inf for a row that saw nothing."""
+def last_terms(row_max: tl.tensor, total: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The factor for the weighted values, and the natural-log lse: -inf if a row saw nothing."""
     empty = total == 0.0
     total = tl.where(empty, 1.0, total)
-    lse = tl.where(empty, float("-inf"), (row_max + tl.log2(total)) * LN_2)
-    return acc * (1.0 / total)[:, None], lse
+    return 1.0 / total, tl.where(empty, float("-inf"), (row_max + tl.log2(total)) * LN_2)
+
+
+@triton.jit
+def finish(row_max: tl.tensor, total: tl.tensor, acc: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Returns (out, lse)."""
+    inverse, lse = last_terms(row_max, total)
+    return acc * inverse[:, None], lse
 
 
 @triton.jit

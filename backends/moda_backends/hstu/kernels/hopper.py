@@ -17,7 +17,6 @@ from moda_backends.triton_common import bulk
 from moda_backends.triton_common.bulk import Described, Shared
 from moda_backends.triton_common.views import View, cells_of, padded, row_pointers
 
-FAR = gl.constexpr(2**30)  # rows in a descriptor, whose last is a sequence's: see `described`
 _WARPS = 4
 # Layouts say which thread holds which element: 16 bytes of a row each; all tokens in each warp.
 _ROWS = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [_WARPS, 1], [1, 0]))
@@ -90,10 +89,12 @@ def _fetch(
     ring: _Ring, walk: mask.Walk, step: gl.tensor, STEP: gl.constexpr, STAGES: gl.constexpr
 ) -> None:
     stage, exists = step % STAGES, step < walk.steps
-    corner = [FAR, ring.end, ring.head, FAR - ring.length + mask.token_at(walk, step, STEP), 0]
+    token = ring.end - ring.length + mask.token_at(walk, step, STEP)
     arrival = ring.arrivals.index(stage)
     mbarrier.expect(arrival, ring.firsts.block_type.nbytes + ring.seconds.block_type.nbytes, exists)
+    corner = bulk.corner(bulk.Rows(ring.firsts, 0 * step), 0, ring.head, token, ring.end)
     bulk.copy_in(ring.firsts, corner, arrival, ring.first_tiles.index(stage), exists)
+    corner = bulk.corner(bulk.Rows(ring.seconds, 0 * step), 0, ring.head, token, ring.end)
     bulk.copy_in(ring.seconds, corner, arrival, ring.second_tiles.index(stage), exists)
 
 

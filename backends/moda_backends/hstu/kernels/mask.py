@@ -133,21 +133,40 @@ def walk_over_keys(rule: Rule, query: tl.tensor, live: tl.tensor, KEYS: tl.const
 
 
 @triton.jit
-def walk_over_queries(
-    rule: Rule, first_key: tl.tensor, last_key: tl.tensor, origin: tl.tensor, ROWS: tl.constexpr
-) -> Walk:
-    """The queries from `origin` on that can see a tile of keys: `seen_keys`, inverted.
+def queries_that_see(
+    rule: Rule, first_key: tl.tensor, last_key: tl.tensor
+) -> tuple[tl.tuple, tl.tuple]:
+    """`seen_keys`, inverted: the starts and stops of three runs that see any of these keys.
 
-    They are the context, a band around the keys, and the queries that ignore the window.
+    They are the context, a band around the keys, and the queries that ignore the window. Of the
+    targets, only its own query sees a target.
     """
     behind = tl.minimum(_position(rule, first_key) - rule.window, rule.unlimited_from)
     band_start = tl.where(rule.causal, first_key, _first_token(rule, behind))
     band_stop = _end_token(rule, _position(rule, last_key) + rule.window)
-    unlimited = tl.maximum(rule.unlimited_from, band_start)
-    if first_key < rule.end:
-        context_stop, last_start = rule.context, unlimited
-        last_stop = tl.where(rule.unlimited_from <= rule.end, rule.length, 0)
-    else:  # Of the targets, only its own query sees a target.
-        context_stop, band_stop = 0 * rule.context, rule.end
-        last_start, last_stop = first_key, last_key + 1
-    return _walk(origin, (0, band_start, last_start), (context_stop, band_stop, last_stop), ROWS)
+    unlimited_stop = tl.where(rule.unlimited_from <= rule.end, rule.length, 0)
+    is_target = first_key >= rule.end
+    last_start = tl.where(is_target, first_key, tl.maximum(rule.unlimited_from, band_start))
+    return (0 * first_key, band_start, last_start), (
+        tl.where(is_target, 0, rule.context),
+        tl.where(is_target, rule.end, band_stop),
+        tl.where(is_target, last_key + 1, unlimited_stop),
+    )
+
+
+@triton.jit
+def walk_over_queries(
+    rule: Rule, first_key: tl.tensor, last_key: tl.tensor, origin: tl.tensor, ROWS: tl.constexpr
+) -> Walk:
+    """The queries from `origin` on that can see a tile of keys."""
+    starts, stops = queries_that_see(rule, first_key, last_key)
+    return _walk(origin, starts, stops, ROWS)
+
+
+@triton.jit
+def walk_over_query_tiles(
+    rule: Rule, first_key: tl.tensor, last_key: tl.tensor, ROWS: tl.constexpr
+) -> Walk:
+    """The same, in steps that start at multiples of ROWS."""
+    starts, stops = queries_that_see(rule, first_key, last_key)
+    return _walk(0, (0, starts[1] // ROWS * ROWS, starts[2] // ROWS * ROWS), stops, ROWS)

@@ -24,6 +24,7 @@ class Tile(NamedTuple):
     k_zero: Any
     length: Any
     targets: Any
+    sequence: Any
 
 
 @triton.jit
@@ -68,7 +69,7 @@ def tile(
         last_turn = tl.cdiv(owned_end + q_zero - q_begin, TOKENS) - 1
         first = q_begin - q_zero + tl.where(turn > last_turn, turn, last_turn - turn) * TOKENS
     head, first_query = tl.program_id(0) % heads, tl.maximum(q_begin - q_zero, 0)
-    return Tile(head, first, owned_end, first_query, q_zero, k_begin, length, targets)
+    return Tile(head, first, owned_end, first_query, q_zero, k_begin, length, targets, sequence)
 
 
 @triton.jit
