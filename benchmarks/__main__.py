@@ -44,7 +44,7 @@ def _suites(
 ) -> dict[str, Callable[[], dict[str, Any]]]:
     return {
         "training": lambda: training.run(shapes),
-        "no-depth": training.without_depth,
+        "no-depth": lambda: training.without_depth(shapes),
         "limit": training.limit,
         "crossover": training.crossover,
         "random": lambda: random_shapes.run(seed),

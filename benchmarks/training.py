@@ -58,15 +58,24 @@ def run(shapes: Sequence[str]) -> dict[str, Any]:
     return report
 
 
-def without_depth() -> dict[str, Any]:
-    """What the dispatcher costs over calling an engine directly."""
-    inputs, dout = random_inputs(SHAPES["paper-16k"]._replace(slots=0))
-    field = contenders.depth_free_peers(inputs, dout, causal=True)
-    field["auto"] = contenders.ours("auto", inputs[:3], dout)
-    contenders.check(field, inputs[:3], dout)
-    times = median_ms({name: each.train for name, each in field.items()}, rounds=15)
-    fastest = min(ms for name, ms in times.items() if name != "auto")
-    return {"forward+backward ms": times, "auto / fastest": times["auto"] / fastest}
+def without_depth(shapes: Sequence[str]) -> dict[str, Any]:
+    """Our sequence kernels, beside the fastest attention called directly."""
+    report: dict[str, Any] = {}
+    for name in shapes:
+        shape = SHAPES[name]._replace(slots=0)
+        inputs, dout = random_inputs(shape)
+        field = contenders.depth_free_peers(inputs, dout, shape.causal)
+        del field["SDPA flash-attn 2"]
+        field["triton"] = contenders.ours("triton", inputs[:3], dout, causal=shape.causal)
+        contenders.check(field, inputs[:3], dout, causal=shape.causal)
+        rounds = 5 if shape.tokens > 16384 else 11
+        times = median_ms({x: each.train for x, each in field.items()}, rounds)
+        fastest = min(ms for x, ms in times.items() if x != "triton")
+        report[name] = times | {"triton / fastest": times["triton"] / fastest}
+    if set(SEVEN_SHAPES) <= set(shapes):
+        ratios = (report[name]["triton / fastest"] for name in SEVEN_SHAPES)
+        report["geometric mean"] = statistics.geometric_mean(ratios)
+    return report
 
 
 def limit() -> dict[str, Any]:

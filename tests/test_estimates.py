@@ -39,7 +39,8 @@ def pretend(monkeypatch):
     def run(call):
         return call.q * 2, None
 
-    def on(capability, **facts):
+    def on(capability, gluon=False, **facts):
+        monkeypatch.setattr(estimates, "_has_gluon", lambda device: gluon)
         monkeypatch.setattr(estimates, "describe", lambda device: Gpu(capability, 0, 132, **facts))
         monkeypatch.setattr(flash_versions, "has_4", lambda device: capability >= 90)
         backends = {name: Backend(name, run, lambda call: ()) for name in moda.REGISTRY.backends}

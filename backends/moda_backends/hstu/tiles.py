@@ -33,7 +33,7 @@ _IN_GLUON: dict[SequenceKernel, dict[int, HopperTiles]] = {
 }
 HOPPER_HELD = 64  # tokens: the rows of one product
 # By the heads' width: the least mean length at which one pass earns its sums' bytes.
-LEAST_FOR_ONE_PASS = {64: 2048, 128: 768}
+LEAST_FOR_ONE_PASS = {64: 1024, 128: 640}
 
 
 def hopper_tiles(

@@ -17,6 +17,7 @@ from moda_backends.core.tensors import ceil_div
 from moda_backends.moda.call import MoDACall, sequence_count
 from moda_backends.moda.engines import flash_versions
 from moda_backends.moda.tiles import FUSED_FORWARD, FUSED_HEAD_SIZE
+from moda_backends.triton_common.support import device_objection, has_known_gluon, suits_role_sizes
 from moda_backends.triton_common.tiles import width
 
 
@@ -30,6 +31,7 @@ class Costs(NamedTuple):
 # Fitted to tests/h100_times.csv and the random suite. tests/held_out_times.csv checks them.
 HOPPER = {
     "triton": Costs(422, 485, 2.6, 570),
+    "one pass": Costs(530, 730, 3.0, 800),  # `triton`, where its kernels for Hopper serve
     "flash": Costs(555, 718, 6.0, 1050),
     "cudnn": Costs(461, 657, 5.7, 1050),
     "torch_flash": Costs(306, 339, 8.1, 900),  # It leaves Hopper's wgmma unused.
@@ -75,6 +77,11 @@ def _has_flash_4(device: torch.device) -> bool:
 
 
 @private.constant
+def _has_gluon(device: torch.device) -> bool:
+    return device_objection(device, False) is None and has_known_gluon()
+
+
+@private.constant
 def _gpu(device: torch.device) -> tuple[int, int, float]:
     capability, _, sms, bus = describe(device)
     return capability, sms, bus if capability == 90 else gpu.HOPPER.bus  # which SLOWDOWN scales
@@ -99,15 +106,17 @@ def microseconds(call: MoDACall, backends: Iterable[str]) -> dict[str, float]:
     dims = operator.index(dim), operator.index(v_dim)  # A compiler may as well fix them.
     sizes = batch * packed, queries, keys, seen, heads, kv_heads, *dims, call.q.itemsize
     slots = None if call.depth_k is None else call.current_depth
-    device = *_gpu(call.q.device), _has_flash_4(call.q.device)
+    plain = call.softcap is None and call.dropout_p is None and call.block_table is None
+    in_gluon = plain and suits_role_sizes(call.q.itemsize, dims) and _has_gluon(call.q.device)
+    device = *_gpu(call.q.device), _has_flash_4(call.q.device), in_gluon
     times: Any = _times if torch.compiler.is_compiling() else _remembered_times
     return dict(times(tuple(backends), *device, call.cu_seqlens_q is not None, slots, *sizes))
 
 
 def _times(
     backends: tuple[str, ...], capability: int, sms: int, bus: float, has_flash_4: bool,
-    is_packed: bool, slots: int | None, sequences: int, queries: float, keys: float, seen: float,
-    heads: int, kv_heads: int, dim: int, v_dim: int, itemsize: int,
+    in_gluon: bool, is_packed: bool, slots: int | None, sequences: int, queries: float, keys: float,
+    seen: float, heads: int, kv_heads: int, dim: int, v_dim: int, itemsize: int,
 ) -> dict[str, float]:  # fmt: skip
     size, rows = max(dim, v_dim, _NARROW), sequences * queries * heads
     pair = (max(dim, _NARROW) + max(v_dim, _NARROW)) * itemsize
@@ -119,10 +128,7 @@ def _times(
     fuses = capability == 90 and size <= FUSED_HEAD_SIZE
     fuses = fuses and FUSED_FORWARD.rows % operator.index(heads // kv_heads) == 0
 
-    times = {}
-    for name in backends:
-        # flash-attn 2 is the kernels that are inside PyTorch too.
-        kernels = "torch_flash" if name == "flash" and not has_flash_4 else name
+    def time_of(name: str, kernels: str) -> Any:
         costs, ours = (HOPPER if capability == 90 else ELSEWHERE)[kernels], name == "triton"
         padded = width(size) if ours or name == "cudnn" else 32 * ceil_div(size, 32)
         rate = (costs.narrow if padded <= _NARROW else costs.wide) * 1e6
@@ -131,18 +137,29 @@ def _times(
         if kernels == "flash" and dim % 32:
             passes, host = passes + PADDING_PASSES, host + PADDING_HOST
         if is_packed:
-            host += PACKED_HOST.get(kernels, 0)
+            host += PACKED_HOST.get(name if ours else kernels, 0)
         moved = passes * sequence_bytes + slot_bytes
-        if slots is not None and not (ours and fuses):
+        if slots is not None and not (kernels == "triton" and fuses):
             moved += DEPTH_KERNEL_PASSES * rows * pair / 2
         flops = 2 * _PRODUCTS * padded * seen * (rows if ours else vendor_rows)
         if dim * itemsize % 16:
             flops, moved = flops * (UNALIGNED if ours else NARROWER)[0], moved * UNALIGNED[1]
         elif size != width(size):
-            flops, moved = flops * NARROWER[0], moved * NARROWER[1]
+            # Bulk copies fill a head up with zeros, at no cost.
+            flops, moved = (
+                flops * (1 if kernels == "one pass" else NARROWER[0]),
+                moved * NARROWER[1],
+            )
         device = slowdown * (flops / rate + moved / bus)
         # The longer of the two, and more where they are close, since the host's pace varies.
-        times[name] = (device**4 + host**4) ** 0.25
+        return (device**4 + host**4) ** 0.25
+
+    # flash-attn 2 is the kernels that are inside PyTorch too.
+    times = {
+        x: time_of(x, "torch_flash" if x == "flash" and not has_flash_4 else x) for x in backends
+    }
+    if "triton" in times and in_gluon and capability == 90:
+        times["triton"] = min(times["triton"], time_of("triton", "one pass"))
     return times
 
 

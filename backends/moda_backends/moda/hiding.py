@@ -7,7 +7,7 @@ from typing import NamedTuple
 from moda_backends.core.gpu import Gpu, describe
 from moda_backends.moda import eight_bit
 from moda_backends.moda.call import MoDACall, typical_keys
-from moda_backends.moda.tiles import fits_hopper_depth, hopper_heads
+from moda_backends.moda.tiles import FUSED_FORWARD, fits_hopper_depth, hopper_heads
 
 # What one SM does in a microsecond: bytes of slots read, bytes written, and an engine's arithmetic.
 # These and the rest were timed on an H200.
@@ -20,6 +20,7 @@ LEAST_SAVING = 40  # microseconds that are worth the host's time over an overlap
 ISSUING = 400  # microseconds that the host takes over an overlapped pass, at the least
 FUSED_EXPOSED, RIDING_EXPOSED = 0.8, 0.5  # of the time that the slots take on the bus
 FUSED_SLOWDOWN = 0.06  # of the sequence part, in the fused kernels' smaller tiles
+FUSED_KEYS = 0.3  # of the arithmetic for their slots. The rest hides under the loads.
 
 
 class Costs(NamedTuple):
@@ -78,7 +79,9 @@ def _costs(
     q_pass = q_bytes / gpu.bus
     # Besides the slots: q and out, twice; or q, out, dout, dq twice, and the ledger's two copies.
     in_turn = slot_pass + q_pass * (7 if backward else 3)
-    fused = FUSED_EXPOSED * slot_pass + FUSED_SLOWDOWN * sequence
+    # To a fused kernel, a tile's slots are further keys: the fewer its heads, the more of them.
+    as_keys = slots * FUSED_FORWARD.rows * kv_heads / heads / max(seen, 1)
+    fused = FUSED_EXPOSED * slot_pass + (FUSED_SLOWDOWN + FUSED_KEYS * as_keys) * sequence
     # A step of 128 columns takes two slots for each head of a tile.
     steps = math.ceil(slots / 2 / hopper_heads(heads // kv_heads))
     riding = RIDING_EXPOSED * slot_pass + steps * 128 / max(seen, 1) * sequence

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from moda_backends.core.gpu import describe
 from moda_backends.triton_common.launch_cache import start
-from moda_backends.triton_common.support import has_known_gluon
+from moda_backends.triton_common.support import has_known_gluon, suits_role_sizes
 from moda_backends.triton_common.tiles import Tiles
 from moda_backends.triton_common.views import SlotView, View
 
@@ -42,11 +42,10 @@ def suits_bulk_copies(tensor: Tensor) -> bool:
 
 def suits_roles(*tensors: Tensor) -> bool:
     """Whether the kernels that are built on `roles` can copy all of these."""
-    q = tensors[0]
-    if q.itemsize != 2 or describe(q.device).capability != 90 or not has_known_gluon():
-        return False
-    return 32 < max(x.shape[-1] for x in tensors) <= 128 and all(
-        x.shape[-1] % 8 == 0 and suits_bulk_copies(x) for x in tensors
+    q, sizes = tensors[0], [x.shape[-1] for x in tensors]
+    on_hopper = describe(q.device).capability == 90 and has_known_gluon()
+    return (
+        on_hopper and suits_role_sizes(q.itemsize, sizes) and all(map(suits_bulk_copies, tensors))
     )
 
 

@@ -4,7 +4,7 @@ import functools
 import os
 import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -33,6 +33,11 @@ def has_known_gluon() -> bool:
     import triton
 
     return triton_version() <= NEWEST_GLUON and not triton.knobs.runtime.interpret
+
+
+def suits_role_sizes(itemsize: int, head_sizes: Sequence[int]) -> bool:
+    """For the kernels that are built on `roles`."""
+    return itemsize == 2 and 32 < max(head_sizes) <= 128 and all(x % 8 == 0 for x in head_sizes)
 
 
 def _driver_objection(version: tuple[int, ...]) -> str | None:
