@@ -70,7 +70,7 @@ class Depth:
         lse = lse if bias is None else lse - torch.atleast_2d(bias).mT
         slots = self.slots[: len(q), : self.live].unbind(2)
         both = depth_attention(q, *slots, partial=(out, lse), **logits)
-        return both if gate is None else out + gate[..., None] * (both.float() - out)
+        return both if gate is None else torch.addcmul(out, gate[..., None], both.float() - out)
 
 
 def share_slots(layers: Sequence[Depth], tokens: int, like: dict[str, Any]) -> None:

@@ -16,7 +16,8 @@ from moda_backends.moda.engines import flash_versions
 from moda_dispatch import Backend, checks, explain, moda, moda_attention, register_backend
 
 MANUAL = (Path(__file__).parents[1] / "docs/performance.md").read_text()
-# Of the training and crossover suites, in ms. The estimates' rates are fitted to them.
+# Of the training and crossover suites, in ms, with no Gluon in `triton`'s sequence part.
+# The estimates' rates are fitted to them.
 H100_TIMES = Path(__file__).with_name("h100_times.csv").read_text().splitlines()
 # Of an H200 on a slow host, for shapes that nothing was fitted to.
 HELD_OUT = Path(__file__).with_name("held_out_times.csv").read_text().splitlines()
@@ -43,7 +44,10 @@ def pretend(monkeypatch):
         monkeypatch.setattr(estimates, "_has_gluon", lambda device: gluon)
         monkeypatch.setattr(estimates, "describe", lambda device: Gpu(capability, 0, 132, **facts))
         monkeypatch.setattr(flash_versions, "has_4", lambda device: capability >= 90)
-        backends = {name: Backend(name, run, lambda call: ()) for name in moda.REGISTRY.backends}
+        backends = {
+            name: Backend(name, run, lambda call: (), ("softcap",))
+            for name in moda.REGISTRY.backends
+        }
         monkeypatch.setattr(moda.REGISTRY, "backends", backends)
         monkeypatch.setattr(moda.REGISTRY, "added", [])
         monkeypatch.setattr(
@@ -68,12 +72,6 @@ def in_the_manual():
     for row in table_after("Forward and backward")[:-1]:
         shape = map(int, row["B, T, Hkv, G, D, L"].split(","))
         yield inputs(*shape), row["Shape"] != "vit", {x: float(row[x]) for x in KERNELS}
-    rows = table_after("Where the vendors overtake our kernels")
-    for dim in (64, 128):
-        for column in list(rows[0])[2:]:
-            tokens = int(column.replace(",", ""))
-            times = {x["Backend"]: float(x[column]) for x in rows if int(x["D"]) == dim}
-            yield inputs(32768 // tokens, tokens, group=512 // dim, dim=dim), True, times
 
 
 def measured(lines, pretend, card):
@@ -103,12 +101,23 @@ def test_the_estimates_agree_with_measured_times(pretend, lines, card, count, to
 
 
 def test_the_choice_is_the_fastest_in_the_manuals_tables(pretend):
-    pretend(90, bus=H200_BUS)
+    pretend(90, gluon=True, bus=H200_BUS)
     cases = list(in_the_manual())
-    assert len(cases) == 20
+    assert len(cases) == 8
     for tensors, causal, times in cases:
-        chosen = explain(moda_attention, *tensors, causal=causal).chosen
-        assert times[chosen] <= 1.02 * min(times.values())
+        said = explain(moda_attention, *tensors, causal=causal)
+        assert times[said.chosen] == min(times.values())
+        if times["triton"] > 2:  # A slow host set the shorter ones.
+            assert said.estimates["triton"] / 1e3 == pytest.approx(times["triton"], rel=0.16)
+
+
+@pytest.mark.parametrize("change", [{"softcap": 30.0}, {"dim": 76}, {"dim": 256}], ids=str)
+def test_long_calls_that_the_kernels_for_hopper_cannot_take_go_to_a_vendor(pretend, change):
+    pretend(90, gluon=True)
+    tensors = inputs(8, 8192, dim=change.get("dim", 128))
+    estimated = explain(moda_attention, *tensors, softcap=change.get("softcap")).estimates
+    assert explain(moda_attention, *inputs(8, 8192)).chosen == "triton"
+    assert estimated["flash"] < estimated["triton"]
 
 
 @pytest.mark.parametrize("capability", [80, 90, 100, 120])

@@ -85,7 +85,7 @@ CALLS = {
     "One query, with a backward": Case(tq=1, tk=9),
     "Not causal, 192 keys, with a backward": Case(tq=192, causal=False),
     "Not causal, 197 keys": Case(tq=197, causal=False),
-    "A deterministic backward": Case(),
+    "A backward in deterministic mode": Case(),
 }
 
 

@@ -46,12 +46,12 @@ def visible(call):
     return reference.moda(q, k, v, **options)[0][:, :, 0] > 0
 
 
-def records_from(module, launcher, kernel):
+def records_from(module, launcher, kernel, which=0):
     """Runs only the portable kernels of a launcher, and returns the records that one writes."""
     plans = []
 
     def start(launched, programs, *args, **options):
-        plans.extend(args[:1] if launched is kernel else ())
+        plans.extend([args[which]] if launched is kernel else ())
         if "maxnreg" not in options:
             launch_cache.start(launched, programs, *args, **options)
 
@@ -100,8 +100,8 @@ def test_the_backward_plan(name):
     seen, owners, step = visible(call).mT, torch.zeros(call.k.shape[:2]), 8192 // call.q.shape[3]
     out, lse = (x.zero_() for x in empty_results(call))
     launcher = lambda: hopper.backward(call, Upstream(out, lse, out, None))  # noqa: E731
-    queries = records_from(hopper, launcher, plan.prepare)
-    for place, fields in records_from(hopper, launcher, plan.of_keys):
+    queries = records_from(hopper, launcher, plan.for_backward)
+    for place, fields in records_from(hopper, launcher, plan.for_backward, 1):
         meets, owned = (
             plan.Meets(*fields[:10]),
             slice(place.first, min(place.first + 128, place.own_end)),
@@ -165,15 +165,22 @@ def _hold(source, target):
     tl.store(target + cells, block.reshape([4096]))
 
 
-def test_a_block_of_sums_returns_to_its_tokens():
-    block, held = torch.randn(2, 64, 64, device=DEVICE)
-    _hold[(1,)](block, held)
-    records = torch.zeros(64, dtype=torch.int32, device=DEVICE)
-    records[32:36] = torch.tensor([0, 2, 60, 5])
-    gradient = torch.zeros(1, 66, 1, 40, device=DEVICE)
-    sums.finish[(1,)](launch.view(gradient), held, records, 2.0, 1, 1, 1, 0, 64, 64, 40)
-    assert torch.equal(gradient[0, 2:60, 0], 2 * block.roll(5, 0)[:58, :40])
-    assert not gradient[0, :2].any() and not gradient[0, 60:].any()
+def test_each_block_of_the_sums_returns_to_its_tokens():
+    """Two heads of one tile of 64 x 128 queries, then dk and dv of 128 x 128."""
+    blocks, total = torch.randn(2, 12, 64, 64, device=DEVICE)
+    for block, held in zip(blocks, total, strict=True):
+        _hold[(1,)](block, held)
+    records = torch.zeros(2, 64, dtype=torch.int32, device=DEVICE)
+    records[:, 32:36] = torch.tensor([[0, 0, 60, 0], [0, 2, 120, 5]])
+    dq, dk, dv = (torch.zeros(1, 130, *x, device=DEVICE) for x in ((2, 72), (1, 72), (1, 40)))
+    sizes = 2.0, 4.0, 1, 1, 2, 1, 64, 128, 128, 72, 40
+    sums.finish[(12,)](*map(launch.view, (dq, dk, dv)), total, *records, *sizes)
+    wide = torch.cat([blocks[::2], blocks[1::2]], 2)
+    keys, values = wide[2:].view(2, 128, 128).roll(5, 1)[:, :118]
+    assert torch.equal(dq[0, :60], 2 * wide[:2, :60, :72].transpose(0, 1))
+    assert torch.equal(dk[0, 2:120, 0], 2 * keys[:, :72])
+    assert torch.equal(dv[0, 2:120, 0], 4 * values[:, :40])
+    assert not any(x.any() for x in (dq[0, 60:], dk[0, :2], dk[0, 120:], dv[0, 120:]))
 
 
 @pytest.mark.parametrize(

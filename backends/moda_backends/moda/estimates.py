@@ -29,9 +29,10 @@ class Costs(NamedTuple):
 
 
 # Fitted to tests/h100_times.csv and the random suite. tests/held_out_times.csv checks them.
+# "One pass" is fitted to its time over flash-attn's on an H200.
 HOPPER = {
     "triton": Costs(422, 485, 2.6, 570),
-    "one pass": Costs(530, 730, 3.0, 800),  # `triton`, where its kernels for Hopper serve
+    "one pass": Costs(575, 730, 3.0, 800),  # `triton`, where its kernels for Hopper serve
     "flash": Costs(555, 718, 6.0, 1050),
     "cudnn": Costs(461, 657, 5.7, 1050),
     "torch_flash": Costs(306, 339, 8.1, 900),  # It leaves Hopper's wgmma unused.

@@ -18,7 +18,7 @@ MOST = 0.45  # of the SMs. More would only wait for the memory bus.
 JOINING = 10  # microseconds
 LEAST_SAVING = 40  # microseconds that are worth the host's time over an overlap's launches
 ISSUING = 400  # microseconds that the host takes over an overlapped pass, at the least
-FUSED_EXPOSED, RIDING_EXPOSED = 0.8, 0.5  # of the time that the slots take on the bus
+FUSED_EXPOSED, RIDING_EXPOSED = 0.8, 0.3  # of the time that the slots take on the bus
 FUSED_SLOWDOWN = 0.06  # of the sequence part, in the fused kernels' smaller tiles
 FUSED_KEYS = 0.3  # of the arithmetic for their slots. The rest hides under the loads.
 

@@ -81,14 +81,12 @@ def _backward(call: MoDACall, upstream: Upstream) -> tuple[Tensor, Tensor, Tenso
     )
     count = (2 if first_key is None else 3) * heads * work.q_tiles * work.step
     terms, shares = call.q.new_empty(count, dtype=torch.float32), heads > kv_heads
+    key_programs = work.k_tiles * (kv_heads if shares else 1)
     start(
-        plan.of_keys, work.k_tiles * (kv_heads if shares else 1), work.key_plan,
-        work.sums if shares else None, work.key_sums, work.k_tiles, *_limits(call), *call.reach,
-        key_mask, first_key, KEYS, *sizes,
-    )  # fmt: skip
-    start(
-        plan.prepare, work.q_tiles * heads, work.query_plan, work.sums, terms, view(out), lse,
-        view(dout), dense(dlse), work.q_tiles, heads, *_limits(call), first_key, *sizes, v_dim,
+        plan.for_backward, key_programs + work.q_tiles * heads, work.query_plan, work.key_plan,
+        work.sums, terms, view(out), lse, view(dout), dense(dlse), work.q_tiles, work.k_tiles,
+        heads, key_programs, *_limits(call), *call.reach, key_mask, first_key, KEYS, *sizes, v_dim,
+        shares,
     )  # fmt: skip
     extra = call.scale * math.log2(math.e), key_mask
     return work.run(hopper_backward.backward, dout, terms, (call.scale, 1.0), *extra)

@@ -50,7 +50,7 @@ def flat(tile: Shared) -> Shared:
 @gluon.jit
 def corner(
     rows: Rows, batch: gl.tensor, head: gl.tensor, token: gl.tensor, end: gl.tensor
-) -> tuple[gl.tensor, ...]:
+) -> gl.tuple:
     """Of the tile from `token`. From `end` on, a copy reads zeros or writes nothing."""
     last = batch * rows.sample + end * (rows.tiles.strides[3].to(gl.uint64) // UNIT).to(gl.int32)
     return gl.to_tensor(FAR), last, head, FAR - end + gl.minimum(token, end), gl.to_tensor(0)
@@ -60,7 +60,7 @@ def corner(
 def slot_corner(
     slots: Slots, batch: gl.tensor, head: gl.tensor, slot: gl.tensor, token: gl.tensor,
     end: gl.tensor,
-) -> tuple[gl.tensor, ...]:  # fmt: skip
+) -> gl.tuple:  # fmt: skip
     rows = Rows(slots.tiles, batch * slots.sample + head * slots.head)
     return corner(rows, 1, slot, token, end)
 

@@ -33,7 +33,7 @@ class Config(NamedTuple):
     V_DIM: Any
     WIDTH: Any
     STEP: Any  # queries
-    TERMS: Any  # numbers for each query. The second, if there are any, is delta.
+    TERMS: Any  # numbers for each query. The second, if there are any, is -delta.
 
 
 class Walk(NamedTuple):
@@ -91,9 +91,9 @@ class _Pipes(NamedTuple):
 
 
 @gluon.jit
-def term(step: Step, WHICH: gl.constexpr, tile: gl.tensor) -> gl.tensor:
-    row = step.terms.index(2 * WHICH + step.stage).load(gl.SliceLayout(0, tile.type.layout))
-    return row[None, :]
+def term(step: Step, WHICH: gl.constexpr) -> gl.tensor:
+    COLUMNS: gl.constexpr = gl.SliceLayout(0, roles.product(step.terms.shape[1]))
+    return step.terms.index(2 * WHICH + step.stage).load(COLUMNS)[None, :]
 
 
 @gluon.jit
@@ -221,16 +221,16 @@ def _consume(
                 stage = roles.wait(pipes.walked, used)
                 queries = bulk.flat(pipes.queries.index(stage))
                 dresults = bulk.flat(pipes.dresults.index(stage))
-                logits = _start_pairs(W, pipes.keys.index(0), queries)
-                dweights = _start_pairs(W, pipes.keys.index(1), dresults)
                 is_clear = (token >= walk.clear_start) & (token + c.STEP <= walk.clear_stop)
                 step = Step(sizes.records, tile, row, token, is_clear, pipes.terms, stage)
+                logits = _start_pairs(W, pipes.keys.index(0), queries)
+                dweights = _start_pairs(W, pipes.keys.index(1), dresults)
                 # Products end in order. A wait names how many of the latest may still run.
                 weights, slopes = WEIGH(hopper.warpgroup_mma_wait(1, [logits]), step, *extra)
-                pairs = hopper.warpgroup_mma_wait(0, [dweights])
+                dpairs = hopper.warpgroup_mma_wait(0, [dweights])
                 if c.TERMS > 0:
-                    pairs -= term(step, 1, pairs)
-                dlogits = (pairs * slopes).to(DTYPE)
+                    dpairs += term(step, 1)
+                dlogits = (dpairs * slopes).to(DTYPE)
                 dv_sum = _start_adding(dvalues, weights.to(DTYPE), dresults)
                 dk_sum = _start_adding(dkeys, dlogits, queries)
 
@@ -302,10 +302,12 @@ def kernel_for(walk: Any, weigh: Any) -> Any:
         sizes = _Sizes(records, q_tiles, k_tiles, key_sums, group, dk_scale, dv_scale)
         WALK: gl.constexpr = walk
         WEIGH: gl.constexpr = weigh
+        # The loader goes first, and gets the 24 registers that are left. With a consumer first,
+        # ptxas 12.8 spills the other's softmax, which costs a tenth of the time.
         gl.warp_specialize([
+            (_load, (pipes, queue, given, terms, sizes, WALK, c)),
             (_consume, (0, pipes, total, dk, dv, sizes, extra, WALK, WEIGH, c)),
             (_consume, (1, pipes, total, dk, dv, sizes, extra, WALK, WEIGH, c)),
-            (_load, (pipes, queue, given, terms, sizes, WALK, c)),
-        ], [4, 1], [240, 24])  # fmt: skip
+        ], [4, 4], [240, 240])  # fmt: skip
 
     return backward

@@ -77,22 +77,12 @@ class Backward(NamedTuple):
         """The block at which those of dk and dv begin, if a group's heads share them."""
         return 2 * self.q.shape[-2] * self.q_tiles
 
-    def _finish(self, gradient: Tensor, scale: float, which: int | None) -> None:
-        heads, dim = gradient.shape[-2:]
-        tokens, tiles, plan = KEYS, self.k_tiles, self.key_plan
-        if which is None:
-            tokens, tiles, plan = self.step, self.q_tiles, self.query_plan
-        blocks = tokens * self.width // BLOCK
-        layout = (blocks, 0) if which is None else (2 * blocks, self.key_sums + which * blocks)
-        args = (view(gradient), self.sums, plan, scale, tiles, heads, *layout, tokens)
-        start(sums.finish, heads * tiles * blocks, *args, self.width, dim)
-
     def run(
         self, kernel: Any, dout: Tensor, terms: Tensor | None, scales: tuple[float, float],
         *extra: Any,
     ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
         """The scales are for dq and dk, and for dv. `extra` goes to the kernel's `weigh`."""
-        q, k, v, sequences, wide, step, q_tiles, k_tiles, _, plan, total = self
+        q, k, v, sequences, wide, step, q_tiles, k_tiles, query_plan, plan, total = self
         dq, dk, dv = (x.new_empty(x.shape) for x in (q, k, v))
         batch, heads = q.shape[0] if q.ndim == 4 else 1, q.shape[-2]
         group = heads // k.shape[-2]
@@ -106,7 +96,9 @@ class Backward(NamedTuple):
             *(None if group > 1 else view(x) for x in (dk, dv)), plan, *jobs, group, q_tiles,
             k_tiles, self.key_sums, *scales, extra, config, maxnreg=168,
         )  # fmt: skip
-        self._finish(dq, scales[0], None)
-        for which, gradient in enumerate((dk, dv) if group > 1 else ()):
-            self._finish(gradient, scales[which], which)
+        start(
+            sums.finish, total.numel() // BLOCK, view(dq),
+            *(view(x) if group > 1 else None for x in (dk, dv)), total, query_plan, plan, *scales,
+            q_tiles, k_tiles, heads, heads // group, step, KEYS, wide, q.shape[-1], v.shape[-1],
+        )  # fmt: skip
         return dq, dk, dv

@@ -1,8 +1,8 @@
 """How the warps of a Hopper kernel with separate roles wait for each other.
 
-One warp, the *loader*, takes jobs from a queue and starts bulk copies. Groups of four warps, the
-*consumers*, multiply. A program stays on its SM until the queue is empty, so one job's first copies
-run under the last one's products.
+The *loader* takes jobs from a queue and starts bulk copies. The *consumers*, of four warps each,
+multiply. A program stays on its SM until the queue is empty, so one job's first copies run under
+the last one's products.
 """
 
 from typing import NamedTuple
@@ -151,7 +151,7 @@ def take(queue: Queue, box: Mailbox, jobs: gl.tensor, LAST_FIRST: gl.constexpr) 
     tile = unit // queue.heads * queue.tiles + (tile if LAST_FIRST else queue.tiles - 1 - tile)
     tile, head = gl.where(left < 0, -1, tile), unit % queue.heads
     arrival, cell = to_fill(box.ring, jobs, 0), 2 * stage(box.ring, jobs)
-    ONE: gl.constexpr = gl.BlockedLayout([1], [32], [1], [0])
+    ONE: gl.constexpr = gl.BlockedLayout([1], [32], [gl.num_warps()], [0])
     box.cells.index(cell).store(gl.full([1], tile, gl.int32, ONE))
     box.cells.index(cell + 1).store(gl.full([1], head, gl.int32, ONE))
     bulk.barrier()

@@ -37,7 +37,7 @@ def _after_place(plan: tl.tensor, tile: tl.tensor) -> tl.tensor:
 @triton.jit
 def read(plan: tl.tensor, tile: tl.tensor, FIRST: tl.constexpr, COUNT: tl.constexpr) -> tl.tuple:
     """Fields count from after the place. Those that go unused are never loaded."""
-    fields = ()
+    fields = ()  # type: tl.tuple
     for index in tl.static_range(FIRST, FIRST + COUNT):
         fields += (tl.load(_after_place(plan, tile) + index),)
     return fields
@@ -73,23 +73,42 @@ def as_held(block: tl.tensor) -> tl.tensor:
     return block.reshape([4, 2, 8, 8, 4, 2]).permute([3, 0, 2, 4, 1, 5]).reshape([16, 256])
 
 
-@triton.jit(do_not_specialize=["tiles", "heads", "stride", "skipped"])
-def finish(
-    gradient: View, sums: tl.tensor, plan: tl.tensor, scale: tl.tensor, tiles: tl.tensor,
-    heads: tl.tensor, stride: tl.tensor, skipped: tl.tensor, TOKENS: tl.constexpr,
-    WIDTH: tl.constexpr, DIM: tl.constexpr,
+@triton.jit
+def _round(
+    number: tl.tensor, gradient: View, sums: tl.tensor, plan: tl.tensor, scale: tl.tensor,
+    tiles: tl.tensor, heads: tl.tensor, TOKENS: tl.constexpr, WIDTH: tl.constexpr,
+    DIM: tl.constexpr, SHARING: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Rounds one block. A tile has `stride` blocks, and `skipped` of them come before these."""
+    """One block. So many gradients are SHARING these sums, and take each tile's blocks in turn."""
     ACROSS: tl.constexpr = WIDTH // SIDE
     BLOCKS: tl.constexpr = TOKENS // SIDE * ACROSS
-    part, job = tl.program_id(0) % BLOCKS, tl.program_id(0) // BLOCKS
-    tile, head = job // heads, job % heads
+    part, tile, head = number % BLOCKS, number // BLOCKS // heads, number // BLOCKS % heads
     place, column = place_of(plan, tile), part % ACROSS * SIDE
-    if (place.first >= place.own_end) | (column >= DIM):
-        return
-    index = offset(head * tiles + tile, stride) + skipped + part
-    block = tl.load(sums + index * BLOCK + tl.arange(0, BLOCK))
-    block = block.reshape([8, 4, 8, 4, 2, 2]).permute([1, 4, 2, 0, 3, 5]).reshape([SIDE, SIDE])
-    token = tokens_of(place, part // ACROSS * SIDE + tl.arange(0, SIDE), TOKENS)
-    rows = row_pointers(gradient, place.batch, token, head)
-    store_block(gradient, rows, token < place.own_end, column, block * scale, DIM)
+    if (place.first < place.own_end) & (column < DIM):
+        index = offset(head * tiles + tile, SHARING * BLOCKS) + part
+        block = tl.load(sums + index * BLOCK + tl.arange(0, BLOCK))
+        block = block.reshape([8, 4, 8, 4, 2, 2]).permute([1, 4, 2, 0, 3, 5]).reshape([SIDE, SIDE])
+        token = tokens_of(place, part // ACROSS * SIDE + tl.arange(0, SIDE), TOKENS)
+        rows = row_pointers(gradient, place.batch, token, head)
+        store_block(gradient, rows, token < place.own_end, column, block * scale, DIM)
+
+
+@triton.jit(do_not_specialize=["q_tiles", "k_tiles", "heads", "kv_heads"])
+def finish(
+    dq: View, dk: View, dv: View, sums: tl.tensor, query_plan: tl.tensor, key_plan: tl.tensor,
+    scale: tl.tensor, dv_scale: tl.tensor, q_tiles: tl.tensor, k_tiles: tl.tensor, heads: tl.tensor,
+    kv_heads: tl.tensor, STEP: tl.constexpr, KEYS: tl.constexpr, WIDTH: tl.constexpr,
+    DIM: tl.constexpr, V_DIM: tl.constexpr,
+) -> None:  # fmt: skip
+    """A program for each block of the sums: dq's, then any of dk and dv."""
+    number, of_dq = tl.program_id(0), heads * q_tiles * (STEP * WIDTH // BLOCK)
+    if number < of_dq:
+        _round(number, dq, sums, query_plan, scale, q_tiles, heads, STEP, WIDTH, DIM, 1)
+    elif dk is not None:
+        of_dk, rest = kv_heads * k_tiles * (KEYS * WIDTH // BLOCK), number - of_dq
+        first = sums + offset(of_dq, BLOCK)
+        if rest < of_dk:
+            _round(rest, dk, first, key_plan, scale, k_tiles, kv_heads, KEYS, WIDTH, DIM, 2)
+        else:
+            second, last = first + KEYS * WIDTH, rest - of_dk
+            _round(last, dv, second, key_plan, dv_scale, k_tiles, kv_heads, KEYS, WIDTH, V_DIM, 2)

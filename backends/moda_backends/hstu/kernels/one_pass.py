@@ -71,8 +71,8 @@ def prepare(
 
 @gluon.jit
 def _walk(records: gl.tensor, tile: gl.tensor) -> Walk:
-    fields = sums.read(records, tile, 0, 10)
-    return Walk(*fields[:6], fields[6:])
+    end, start, stop, clear_start, clear_stop, block = sums.read(records, tile, 0, 6)
+    return Walk(end, start, stop, clear_start, clear_stop, block, sums.read(records, tile, 6, 4))
 
 
 @gluon.jit
@@ -83,8 +83,10 @@ def _weigh(
     half = logits * half_scale
     if not step.is_clear:
         fields = sums.read(step.records, step.tile, 10, 7)
-        rule, token = mask.Rule(*fields[1:6], fields[6] != 0), step.token - fields[0]
-        key = sums.place_of(step.records, step.tile).first - fields[0] + step.row
+        zero, length, context, end, window, unlimited_from, causal = fields
+        rule = mask.Rule(length, context, end, window, unlimited_from, causal != 0)
+        token = step.token - zero
+        key = sums.place_of(step.records, step.tile).first - zero + step.row
         starts, stops = mask.queries_that_see(rule, key, key)
         bits = roles.bits_between(starts[0] - token, stops[0] - token)
         for run in gl.static_range(1, 3):

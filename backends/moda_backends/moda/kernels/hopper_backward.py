@@ -11,7 +11,8 @@ from moda_backends.triton_common.one_pass import Step, Walk
 @gluon.jit
 def _walk(records: gl.tensor, tile: gl.tensor) -> Walk:
     meets = plan.read(records, tile)
-    return Walk(*meets[:6], ())
+    clear_start, clear_stop = meets.clear_start, meets.clear_stop
+    return Walk(meets.end, meets.start, meets.stop, clear_start, clear_stop, meets.block, ())
 
 
 @gluon.jit
@@ -29,9 +30,9 @@ def _weigh(
         high = gl.where(is_key, key - meets.lower - step.token + 1, low)
         logits = roles.where_set(roles.bits_between(low, high), logits, float("-inf"))
         if step.terms.shape[0] > 4:  # Two stages of three.
-            firsts = one_pass.term(step, 2, logits).to(gl.int32, bitcast=True)
+            firsts = one_pass.term(step, 2).to(gl.int32, bitcast=True)
             logits = masks.where(key[:, None] >= firsts, logits)
-    weights = gl.exp2(logits * scale - one_pass.term(step, 0, logits))
+    weights = gl.exp2(logits * scale - one_pass.term(step, 0))
     return weights, weights
 
 

@@ -15,7 +15,7 @@ from moda_backends.triton_common.bounds import Limits, Span, key_range, locate, 
 from moda_backends.triton_common.sums import Place
 from moda_backends.triton_common.views import View, load_tile, lse_index, offset, row_pointers
 
-_SIZES = ["sequences", "q_total", "k_total", "behind", "ahead", "tiles", "heads", "key_sums"]
+_SIZES = ["sequences", "q_total", "k_total", "behind", "ahead"]
 _SCAN = tl.constexpr(1024)
 
 
@@ -100,19 +100,12 @@ def _first_that_misses(
     return found
 
 
-@triton.jit(do_not_specialize=_SIZES)
-def of_keys(
-    plan: tl.tensor, total: tl.tensor, key_sums: tl.tensor, tiles: tl.tensor, limits: Limits,
-    sequences: tl.tensor, q_total: tl.tensor, k_total: tl.tensor, behind: tl.tensor,
-    ahead: tl.tensor, key_mask: tl.tensor, first_key: tl.tensor, KEYS: tl.constexpr,
-    STEP: tl.constexpr, WIDTH: tl.constexpr,
+@triton.jit
+def _of_keys(
+    plan: tl.tensor, tile: tl.tensor, limits: Limits, sequences: tl.tensor, q_total: tl.tensor,
+    k_total: tl.tensor, behind: tl.tensor, ahead: tl.tensor, key_mask: tl.tensor,
+    first_key: tl.tensor, KEYS: tl.constexpr, STEP: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Also zeroes the sums of dk and dv, if there are any."""
-    tile, head = tl.program_id(0) % tiles, tl.program_id(0) // tiles
-    if total is not None:
-        sums.clear(total + offset(key_sums, sums.BLOCK), tl.program_id(0), 2 * KEYS * WIDTH)
-    if head > 0:
-        return
     span, first, own_end = locate(
         tile, limits, sequences, q_total, k_total, behind, ahead, KEYS, True
     )
@@ -143,34 +136,52 @@ def of_keys(
     sums.write(plan, tile, place, meets)
 
 
-@triton.jit(do_not_specialize=_SIZES)
-def prepare(
-    places: tl.tensor, dq_sums: tl.tensor, terms: tl.tensor, out: View, lse: tl.tensor, dout: View,
-    dlse: tl.tensor, tiles: tl.tensor, heads: tl.tensor, limits: Limits, sequences: tl.tensor,
-    q_total: tl.tensor, k_total: tl.tensor, first_key: tl.tensor, STEP: tl.constexpr,
-    WIDTH: tl.constexpr, V_DIM: tl.constexpr,
+@triton.jit
+def _write_terms(
+    cells: tl.tensor, out: View, lse: tl.tensor, dout: View, dlse: tl.tensor, first_key: tl.tensor,
+    span: Span, first: tl.tensor, head: tl.tensor, heads: tl.tensor, q_total: tl.tensor,
+    k_total: tl.tensor, STEP: tl.constexpr, V_DIM: tl.constexpr,
 ) -> None:  # fmt: skip
-    """For one head's tile of queries, zeroes the sum of dq, and writes the rows' terms.
-
-    Those are the base-2 lse, delta, and the bits of any first key.
-    """
-    tile, head = tl.program_id(0) // heads, tl.program_id(0) % heads
-    span, first, own_end = locate(tile, limits, sequences, q_total, k_total, 0, 0, STEP, False)
-    if head == 0:
-        sums.write(places, tile, Place(span.batch, first, own_end, 0 * tile), ())
-    if first >= own_end:
-        return
+    """For one head's tile of queries: the base-2 lse, -delta, and the bits of any first key."""
     token = first + tl.arange(0, STEP)
     live = token < span.q_end
     results = load_tile(out, row_pointers(out, span.batch, token, head), live, V_DIM)
     dresults = load_tile(dout, row_pointers(dout, span.batch, token, head), live, V_DIM)
-    sums.clear(dq_sums, head * tiles + tile, STEP * WIDTH)
     index = lse_index(span.batch, token, head, q_total, heads)
     row_lse, delta = softmax.row_terms(results, dresults, lse, dlse, index, live)
-    cells = terms + offset(head * tiles + tile, (2 if first_key is None else 3) * STEP)
-    cells += tl.arange(0, STEP)
     tl.store(cells, row_lse)
-    tl.store(cells + STEP, delta)
+    tl.store(cells + STEP, -delta)
     if first_key is not None:
         firsts = masks.first_keys(first_key, span.batch, token, live, q_total, k_total)
         tl.store(cells + 2 * STEP, firsts.to(tl.float32, bitcast=True))
+
+
+@triton.jit(do_not_specialize=[*_SIZES, "q_tiles", "k_tiles", "heads", "key_programs"])
+def for_backward(
+    query_plan: tl.tensor, key_plan: tl.tensor, total: tl.tensor, terms: tl.tensor, out: View,
+    lse: tl.tensor, dout: View, dlse: tl.tensor, q_tiles: tl.tensor, k_tiles: tl.tensor,
+    heads: tl.tensor, key_programs: tl.tensor, limits: Limits, sequences: tl.tensor,
+    q_total: tl.tensor, k_total: tl.tensor, behind: tl.tensor, ahead: tl.tensor,
+    key_mask: tl.tensor, first_key: tl.tensor, KEYS: tl.constexpr, STEP: tl.constexpr,
+    WIDTH: tl.constexpr, V_DIM: tl.constexpr, SUMS_KEYS: tl.constexpr,
+) -> None:  # fmt: skip
+    """Writes both plans and the terms, and zeroes the sums. The keys' programs come first."""
+    number = tl.program_id(0)
+    if number < key_programs:
+        if SUMS_KEYS:
+            sums.clear(total + offset(heads * q_tiles, STEP * WIDTH), number, 2 * KEYS * WIDTH)
+        if number < k_tiles:
+            geometry = sequences, q_total, k_total, behind, ahead
+            _of_keys(key_plan, number, limits, *geometry, key_mask, first_key, KEYS, STEP)
+    else:
+        tile, head = (number - key_programs) // heads, (number - key_programs) % heads
+        span, first, own_end = locate(tile, limits, sequences, q_total, k_total, 0, 0, STEP, False)
+        if head == 0:
+            sums.write(query_plan, tile, Place(span.batch, first, own_end, 0 * tile), ())
+        if first < own_end:
+            sums.clear(total, head * q_tiles + tile, STEP * WIDTH)
+            cells = terms + offset(head * q_tiles + tile, (2 if first_key is None else 3) * STEP)
+            _write_terms(
+                cells + tl.arange(0, STEP), out, lse, dout, dlse, first_key, span, first, head,
+                heads, q_total, k_total, STEP, V_DIM,
+            )  # fmt: skip
