@@ -10,7 +10,8 @@ from moda_dispatch import arguments
 from moda_dispatch.dispatch import Registry, triton_on_a_gpu
 
 REGISTRY = Registry({backend.name: backend for backend in (TRITON, TORCH)}, triton_on_a_gpu)
-_KEYS, _VALUES, _STATE = ("B", "T", "H", "K"), ("B", "T", "H", "V"), ("N", "H", "K", "V")
+_KEYS, _VALUES = ("B", "T", "Hk", "K"), ("B", "T", "H", "V")
+_GATES, _STATE = ("B", "T", "H", "K"), ("N", "H", "K", "V")
 
 
 def gla_attention(
@@ -28,8 +29,8 @@ def gla_attention(
     """S_t = diag(exp g_t) S_(t-1) + k_t v_t^T, and out_t = scale S_t^T q_t, in time linear in T.
 
     Args:
-        q: [B, T, H, K].
-        k: [B, T, H, K].
+        q: [B, T, Hk, K]. Hk divides H, and each head serves H / Hk neighbouring heads of v.
+        k: [B, T, Hk, K].
         v: [B, T, H, V].
         g: each step's log decay: [B, T, H, K] for each key channel, [B, T, H] for each head, or
             None for no decay. Any decay is exact, and -inf resets the state. Any floating dtype.
@@ -52,15 +53,17 @@ def _check_shapes(q: Tensor, k: Tensor, v: Tensor, g: Tensor | None) -> None:
     arguments.tensor("q", q, _KEYS)
     arguments.tensor("k", k, _KEYS)
     arguments.tensor("v", v, _VALUES)
-    batch, tokens, heads, dim = q.shape
-    arguments.shape("k", k, _KEYS, (batch, tokens, heads, dim))
+    (batch, tokens, key_heads, dim), heads = q.shape, v.shape[2]
+    arguments.shape("k", k, _KEYS, (batch, tokens, key_heads, dim))
     arguments.shape("v", v, _VALUES, (batch, tokens, heads, v.shape[3]))
     if heads == 0 or dim == 0 or v.shape[3] == 0:
         raise ValueError(f"H, K and V must be at least 1, got {heads}, {dim} and {v.shape[3]}")
+    if key_heads == 0 or heads % key_heads:
+        raise ValueError(f"the heads of q and k must divide v's, got {key_heads} and {heads}")
     if g is not None:
         if isinstance(g, Tensor) and g.ndim not in (3, 4):
             raise ValueError(f"g must be [B, T, H, K] or [B, T, H], got shape {list(g.shape)}")
-        layout = _KEYS[: getattr(g, "ndim", 4)]
+        layout = _GATES[: getattr(g, "ndim", 4)]
         arguments.tensor("g", g, layout)
         arguments.shape("g", g, layout, (batch, tokens, heads, dim)[: g.ndim])
         arguments.floating("g", g)

@@ -25,8 +25,15 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-def pytest_collection_modifyitems(items):
-    """The longest test goes first, or the other workers would idle while it ends."""
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the longest tests, as CI does")
+
+
+def pytest_collection_modifyitems(config, items):
+    for item in () if config.getoption("slow") else items:
+        if item.get_closest_marker("slow"):
+            item.add_marker(pytest.mark.skip(reason="needs --slow"))
+    # The longest test goes first, or the other workers would idle while it ends.
     items.sort(key=lambda item: item.name != "test_every_option_compiles[sm90]")
 
 

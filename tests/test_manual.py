@@ -36,6 +36,10 @@ def test_the_code_runs(name, tmp_path, monkeypatch):
         pytest.importorskip("peft")
     if "generate_batch(" in text and is_before("5.25"):
         pytest.skip("continuous batching needs transformers 5.25")
+    if "mamba2_chunk_scan" in text:  # The page replaces it for good.
+        module = transformers.models.mamba2.modeling_mamba2
+        own = getattr(module, "mamba2_chunk_scan", None)
+        monkeypatch.setattr(module, "mamba2_chunk_scan", own, raising=False)
     monkeypatch.syspath_prepend(ROOT)
     monkeypatch.chdir(tmp_path)
     # A folder of that name comes before the hub.

@@ -2,6 +2,7 @@
 
 from moda_dispatch.compat.gla import chunk_gla, fused_recurrent_gla
 from moda_dispatch.compat.hstu import triton_cached_hstu_mha, triton_hstu_mha
+from moda_dispatch.compat.mamba import mamba_chunk_scan_combined
 from moda_dispatch.compat.moda import (
     parallel_fda,
     parallel_moda,
@@ -21,6 +22,7 @@ __all__ = [
     "fused_chunk_simple_gla",
     "fused_recurrent_gla",
     "fused_recurrent_simple_gla",
+    "mamba_chunk_scan_combined",
     "parallel_fda",
     "parallel_moda",
     "parallel_moda_chunk_visible",

@@ -12,6 +12,7 @@ _HINTS = {
     "head_first": "transpose the inputs to [B, T, H, ...]",
     "out": "use the returned output",
     "return_intermediate_states": "chunks' states are not kept",
+    "return_varlen_states": "gla_attention returns a state for each packed sequence",
     "reverse": "flip each sequence in time, and the output back",
 }
 

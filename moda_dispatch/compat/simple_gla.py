@@ -11,7 +11,7 @@ from moda_dispatch.compat.options import require_false, require_none
 from moda_dispatch.gla import checked_call, gla_attention
 
 
-def _gates(q: Tensor, g: Tensor | None, g_gamma: Tensor | None) -> Tensor | None:
+def _gates(v: Tensor, g: Tensor | None, g_gamma: Tensor | None) -> Tensor | None:
     """[B, T, H], from either each step's log decay or each head's constant one."""
     if g_gamma is None:
         if g is not None:
@@ -19,9 +19,9 @@ def _gates(q: Tensor, g: Tensor | None, g_gamma: Tensor | None) -> Tensor | None
         return g
     if g is not None:
         raise ValueError("give g or g_gamma, not both")
-    arguments.tensor("q", q, ("B", "T", "H", "K"))
-    arguments.per_head("g_gamma", g_gamma, "H", q)
-    return g_gamma.expand(q.shape[:3])
+    arguments.tensor("v", v, ("B", "T", "H", "V"))
+    arguments.per_head("g_gamma", g_gamma, "H", v)
+    return g_gamma.expand(v.shape[:3])
 
 
 def chunk_simple_gla(
@@ -41,7 +41,7 @@ def chunk_simple_gla(
 ) -> Result:
     """Returns (out, the final state or None). `chunk_size` does not affect the maths."""
     states = (initial_state, output_final_state, state_v_first)
-    return chunk_gla(q, k, v, _gates(q, g, g_gamma), scale, *states, cu_seqlens)
+    return chunk_gla(q, k, v, _gates(v, g, g_gamma), scale, *states, cu_seqlens)
 
 
 def fused_chunk_simple_gla(
@@ -95,6 +95,7 @@ def _attentions(call: GLACall) -> Tensor:
         return x.to(call.state_dtype).transpose(1, 2).where(used[:, None], 0)
 
     weights = by_head(call.q) @ by_head(call.k).mT * call.scale
+    weights = weights.repeat_interleave(call.group or 1, 1)
     if call.g is not None:
         steps = by_head(call.g[..., None]).where(seen & (token[:, None] > token), 0)
         weights = weights * steps.cumsum(-2).exp()
@@ -116,7 +117,7 @@ def parallel_simple_gla(
     """Returns (out, attention weights or None)."""
     if not isinstance(head_first, Tensor):  # fla now passes cu_seqlens_cpu in this place.
         require_false(head_first=head_first)
-    out = gla_attention(q, k, v, _gates(q, g, None), scale=scale, cu_seqlens=cu_seqlens)
+    out = gla_attention(q, k, v, _gates(v, g, None), scale=scale, cu_seqlens=cu_seqlens)
     if not output_attentions:
         return out, None
     call = checked_call(q, k, v, g, scale, None, False, cu_seqlens)

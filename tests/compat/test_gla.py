@@ -196,3 +196,16 @@ def test_parallel_simple_gla_agrees_with_the_original():
     )
     assert_same(*attentions, torch.finfo(args["q"].dtype).eps)
     expected(args).check_agreement(*(results_of(out, args) for out in outs))
+
+
+def test_grouped_heads_are_their_copies():
+    q, k, v = torch.randn(3, 1, 9, 4, 16)
+    grouped, decay = [x[:, :, ::2] for x in (q, k)], -torch.rand(4)
+    copies, g = [x.repeat_interleave(2, 2) for x in grouped], decay.expand(1, 9, 4)
+    for function, options in (
+        (compat.chunk_simple_gla, {"g_gamma": decay, "output_final_state": True}),
+        (compat.parallel_simple_gla, {"g": g, "output_attentions": True}),
+    ):
+        torch.testing.assert_close(
+            function(*grouped, v, **options), function(*copies, v, **options)
+        )

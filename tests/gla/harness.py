@@ -33,6 +33,7 @@ def _recurrence(q, k, v, g, state):
 
 def reference(q, k, v, g=None, scale=None, initial_state=None, return_state=False, cu_seqlens=None):
     wide = torch.promote_types(q.dtype, torch.float32)
+    q, k = (x.repeat_interleave(v.shape[2] // x.shape[2], 2) for x in (q, k))
     g = q.new_zeros(q.shape[:3]) if g is None else g
     g = (g if g.ndim == 4 else g[..., None]).to(wide)
     count = len(q) if cu_seqlens is None else len(cu_seqlens) - 1
@@ -58,6 +59,7 @@ class Case:
     batch: int = 1
     tq: int = 70
     heads: int = 2 if DEVICE == "cuda" else 1
+    group: int = 1  # of those heads, to one of q and k
     dim: int = 16
     v_dim: int | None = None
     dtype: torch.dtype = HALF
@@ -83,6 +85,8 @@ class Case:
         args = {
             x: randn((*rows, dim), self.layout, self.dtype, generator) for x, dim in dims.items()
         }
+        for name in "qk":
+            args[name] = args[name][:, :, : self.heads // self.group].detach()
         if self.gate:
             shape = (*rows, self.dim if self.gate == "channel" else 1)
             g = randn(

@@ -9,7 +9,7 @@ import torch
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from moda_dispatch import BackendUnavailable, explain, gla_attention
+from moda_dispatch import Backend, BackendUnavailable, explain, gla, gla_attention, register_backend
 from tests.gla.harness import Case, check, expected, results_of, run
 from tests.harness import DEVICE, HALF, ON_GPU, OWN_BACKENDS, needs_gpu
 
@@ -27,6 +27,9 @@ CASES = {
     "one step, no states": Case(tq=1, initial=False, final=False),
     "packed steps": Case(heads=2, tq=3, dim=72, v_dim=40, cu=(0, 1, 2, 3), layout="sliced"),
     "uneven packed steps and unused rows": Case(tq=6, cu=(0, 0, 3, 3, 4, 4, 4)),
+    "grouped heads": Case(tq=40, heads=4, group=2, layout="outer", strong=(3,)),
+    "one head of q and k, packed": Case(tq=45, heads=3, group=3, cu=(0, 5, 40), strength=10),
+    "grouped steps": Case(batch=2, heads=6, group=3, tq=1),
     "no tokens": Case(tq=0),
     "no samples": Case(batch=0),
     "S4 empty sequences": Case(cu=(0, 0, 5, 5, 70, 70)),
@@ -258,7 +261,7 @@ def zeros(*shape, **options):
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
-        ({"q": zeros(9, 2, 16)}, ValueError, r"q must be \[B, T, H, K\]"),
+        ({"q": zeros(9, 2, 16)}, ValueError, r"q must be \[B, T, Hk, K\]"),
         ({"k": zeros(2, 9, 1, 16)}, ValueError, r"k must be .* = \[2, 9, 2, 16\]"),  # S5
         ({"v": zeros(2, 8, 2, 8)}, ValueError, r"v must be .* = \[2, 9, 2, 8\]"),
         ({"v": zeros(2, 9, 2, 8)}, TypeError, "v must have q's dtype"),
@@ -280,6 +283,24 @@ def zeros(*shape, **options):
 def test_bad_input(change, error, message):
     with pytest.raises(error, match=message):
         gla_attention(**Case(batch=2, tq=9, heads=2, v_dim=8).arguments() | change)
+
+
+@pytest.mark.parametrize("heads", [0, 3, 8])
+def test_heads_that_form_no_groups(heads):
+    with pytest.raises(ValueError, match=f"must divide v's, got {heads} and 4"):
+        gla_attention(zeros(1, 9, heads, 16), zeros(1, 9, heads, 16), zeros(1, 9, 4, 16))
+
+
+def test_a_users_backend_gets_grouped_heads_only_if_it_says_so(monkeypatch):
+    monkeypatch.setattr(gla.REGISTRY, "backends", dict(gla.REGISTRY.backends))
+    monkeypatch.setattr(gla.REGISTRY, "added", [])
+    for name, supports in (("old", ()), ("new", ("group",))):
+        register_backend(gla_attention, Backend(name, print, lambda call: (), supports))
+    plain, grouped = (
+        explain(gla_attention, **Case(heads=2, group=x).arguments()).objections for x in (1, 2)
+    )
+    assert not plain["old"] and not grouped["new"]
+    assert list(grouped["old"]) == ["does not support group"]
 
 
 def test_each_packed_sequence_needs_a_state():

@@ -323,7 +323,8 @@ def every_option():
     sinks.gradient_rows(Upstream(out, lse, out, lse), bias)
     train_overlapped(make_call(20, torch.float16, batch=1, group=3, **packed))  # not in Gluon
     train_gla(gla_call(24, torch.float16, 4, states=True, offsets=index))
-    train_gla(gla_call(24, torch.bfloat16, 0, tokens=1, states=True))
+    single = gla_call(24, torch.bfloat16, 0, tokens=1, states=True)
+    train_gla(single._replace(q=single.q[:, :, :1], k=single.k[:, :, :1]))
     steps = gla_call(512, torch.bfloat16, 4, tokens=2, states=True, offsets=index)
     gla.forward(steps)
     train_hstu(hstu_call(24, torch.bfloat16, targets=True))

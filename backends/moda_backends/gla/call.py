@@ -13,17 +13,29 @@ class GLACall(NamedTuple):
     """A validated call of gated linear attention.
 
     Packed sequences are a batch of one, with int32 offsets that start at 0, never fall and stay
-    within the tensors. There is a state for each of N sequences, or for each sample.
+    within the tensors. There is a state for each of N sequences, or for each sample. Hk is H,
+    except for a backend that `supports` a `group`.
     """
 
-    q: Differentiable  # [B, T, H, K]
-    k: Differentiable  # [B, T, H, K]
+    q: Differentiable  # [B, T, Hk, K]
+    k: Differentiable  # [B, T, Hk, K]
     v: Differentiable  # [B, T, H, V]
     g: Differentiable | None  # [B, T, H, K] or [B, T, H], in a dtype of its own
     initial_state: Differentiable | None  # [N, H, K, V], in `state_dtype`
     cu_seqlens: Tensor | None  # [N + 1]
     scale: float
     return_state: bool
+
+    @staticmethod
+    def newer_options() -> tuple[str, ...]:
+        """The names for `Backend.supports`. Each is None in a call that does not use it."""
+        return ("group",)
+
+    @property
+    def group(self) -> int | None:
+        """How many neighbouring heads of v share a head of q and k, if any do."""
+        heads, key_heads = self.v.shape[2], self.q.shape[2]
+        return None if heads == key_heads else heads // key_heads
 
     @property
     def per_channel(self) -> bool:
@@ -40,7 +52,7 @@ class GLACall(NamedTuple):
 
     @property
     def state_shape(self) -> tuple[int, ...]:
-        return (self.sequences, *self.q.shape[2:], self.v.shape[3])
+        return (self.sequences, self.v.shape[2], self.q.shape[3], self.v.shape[3])
 
     @property
     def state_dtype(self) -> torch.dtype:
@@ -48,7 +60,7 @@ class GLACall(NamedTuple):
 
     def flops(self, backward: bool) -> int:
         """Of the recurrence, which adds to the state and then reads it. Chunks do somewhat more."""
-        return 4 * self.q.numel() * self.v.shape[3] * (2 if backward else 1)
+        return 4 * self.v.numel() * self.q.shape[3] * (2 if backward else 1)
 
     def empty_state(self) -> Tensor:
         """It has no elements unless the call has `return_state`."""

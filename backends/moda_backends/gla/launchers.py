@@ -49,7 +49,8 @@ def _state(state: Tensor | None) -> View | None:
 def _launch(
     kernel: Any, per_head: int, tiles: GLATiles, call: GLACall, *args: Any, **constants: Any
 ) -> None:
-    _, tokens, heads, dim = call.q.shape
+    (_, tokens, heads, _), dim = call.v.shape, call.q.shape[3]
+    constants.setdefault("GROUP", call.group or 1)
     args += (call.sequences, tokens, heads, call.scale, dim, call.v.shape[3])
     args += (_precision(call.q.dtype), chunk_size(call.q.dtype), tiles.keys, tiles.values)
     if tiles.registers:
@@ -105,7 +106,7 @@ def _scan(
     programs = _jobs(call, tiles) * key_tiles * (2 if back else 1)
     args = (view(parts), q, k, view(call.v), _state(call.initial_state), _state(final))
     rest = (*(back or (None,) * 5), g, weights, dense(call.cu_seqlens))
-    _launch(scan.scan, programs, tiles, call, *args, *rest)
+    _launch(scan.scan, programs, tiles, call, *args, *rest, GROUP=1 if gated else call.group or 1)
     return parts
 
 
@@ -137,11 +138,12 @@ def forward(call: GLACall, keep: bool = False) -> tuple[Tensor, ...]:
 @compiled_together
 def _backward(call: GLACall, dout: Tensor, dfinal: Tensor | None, *gated: Tensor) -> dict[str, Any]:
     gated = gated or _gated(call)
-    dq, dk = (x.new_empty(x.shape) for x in (call.q, call.k))
+    heads, dim = call.v.shape[2], call.q.shape[3]
+    dq, dk = (call.q.new_empty(*call.v.shape[:3], dim) for _ in range(2))  # for each head of v
     dg, dinitial = (
         None if x is None else x.new_empty(x.shape) for x in (call.g, call.initial_state)
     )
-    tiles, (*_, heads, dim) = _tiles("scan_both_ways", call), call.q.shape
+    tiles = _tiles("scan_both_ways", call)
     shape = (chunks_of(call), call.v.shape[3], heads, dim)
     states, dstates = (view(dq.new_empty(shape, dtype=work_dtype(call))) for _ in range(2))
     ends = _state(dinitial), _state(dfinal if call.return_state else None)
@@ -155,4 +157,6 @@ def _backward(call: GLACall, dout: Tensor, dfinal: Tensor | None, *gated: Tensor
 
 def backward(call: GLACall, dout: Tensor, dfinal: Tensor | None, *gated: Tensor) -> dict[str, Any]:
     grads = _backward(call, dout, dfinal, *gated)
+    for name in ("q", "k") if call.group else ():
+        grads[name] = grads[name].unflatten(2, (-1, call.group)).sum(3)
     return grads | {"v": summed(grads["v"], call.v)}

@@ -26,7 +26,7 @@ def chunks_of(call: GLACall) -> int:
 
 def empty_gated(call: GLACall) -> tuple[Tensor, ...]:
     """The tensors that `chunks.prepare` writes."""
-    q, (*rows, heads, dim) = call.q, call.q.shape
+    q, (*rows, heads, _), dim = call.q, call.v.shape, call.q.shape[3]
     size = chunk_size(q.dtype)
     by_token = [q.new_empty(*rows, heads, x, dtype=work_dtype(call)) for x in (dim, dim, size)]
     by_chunk = chunks_of(call), 1, heads, dim

@@ -53,7 +53,7 @@ class _Problem:
 
     def __init__(self, call: GLACall) -> None:
         self.call, self.packing = call, None
-        batch, tokens, heads, _ = call.q.shape
+        batch, tokens, heads, _ = call.v.shape
         typical = ceil_div(batch * tokens, max(call.sequences, 1))
         self.size = min(LONGEST_CHUNK, power_of_two(max(typical, 1)))
         self.chunks = ceil_div(tokens, self.size)
@@ -61,6 +61,8 @@ class _Problem:
             self.packing = _packing(call.cu_seqlens, tokens, self.size)
             self.chunks = len(self.packing.owner)
         self.q, self.k, self.v = (self.chunked(x) for x in (call.q, call.k, call.v))
+        if call.group is not None:
+            self.q, self.k = (x.repeat_interleave(call.group, 2) for x in (self.q, self.k))
         self.q = self.q * call.scale
         g = call.q.new_zeros(batch, tokens, heads) if call.g is None else call.g
         self.g = self.chunked(g if call.per_channel else g[..., None])
@@ -168,6 +170,8 @@ def backward(call: GLACall, dout: Tensor, dfinal: Tensor | None) -> dict[str, Te
         late(dg).add_(from_here(by_gate(level.q, dqueries)))
         early(dg).add_(_sum_before(by_gate(level.k, dkeys)))
 
+    if call.group is not None:
+        dq, dk = (torch.unflatten(x, 2, (-1, call.group)).sum(3) for x in (dq, dk))
     chunked = {"q": dq * call.scale, "k": dk, "v": dv} | ({} if call.g is None else {"g": dg})
     grads = {name: problem.result(grad, getattr(call, name)) for name, grad in chunked.items()}
     return grads | {"initial_state": dinitial}

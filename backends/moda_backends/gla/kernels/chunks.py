@@ -9,7 +9,7 @@ import triton.language as tl
 
 from moda_backends.gla.kernels import gates, tree
 from moda_backends.gla.kernels.gates import operand, product
-from moda_backends.gla.kernels.places import Rows, chunk_of_program, load, store
+from moda_backends.gla.kernels.places import Rows, chunk_of_program, load, shared_by, store
 from moda_backends.triton_common.bounds import Limits
 from moda_backends.triton_common.views import View, padded, row_pointers
 
@@ -62,6 +62,7 @@ def prepare(
     KEYS: tl.constexpr,
     VALUES: tl.constexpr,
     KIND: tl.constexpr,
+    GROUP: tl.constexpr,
 ) -> None:
     """Applies gates for each channel: q decays from the chunk's start, and k to its end."""
     chunk, whole, is_empty = chunk_of_program(limits, sequences, tokens, heads, CHUNK)
@@ -76,8 +77,8 @@ def prepare(
         count, pairs = DIM, tl.zeros([CHUNK, CHUNK], tl.float32)
     for first in tl.range(0, count, KEYS, num_stages=1, disable_licm=True):
         channels = first if KIND == MILD else _tile(chosen, first, KEYS, KIND)
-        queries = load(q, chunk, channels, DIM, KEYS, KIND == LISTED)
-        keys = load(k, chunk, channels, DIM, KEYS, KIND == LISTED)
+        queries = load(q, shared_by(chunk, GROUP), channels, DIM, KEYS, KIND == LISTED)
+        keys = load(k, shared_by(chunk, GROUP), channels, DIM, KEYS, KIND == LISTED)
         logs = gates.finite(load(g, chunk, channels, DIM, KEYS, KIND == LISTED))
         if KIND != MILD:
             more, reading, writing = tree.forward(queries, keys, logs, PRECISION, CHUNK)
@@ -185,6 +186,7 @@ def backward(
     KEYS: tl.constexpr,
     VALUES: tl.constexpr,
     KIND: tl.constexpr,
+    GROUP: tl.constexpr,
 ) -> None:
     """From the state before each chunk and the gradient of the one after it.
 
@@ -226,8 +228,8 @@ def backward(
             DIM, V_DIM, PRECISION, CHUNK, KEYS, VALUES, KIND == LISTED,
         )  # fmt: skip
         dqueries *= scale
-        queries = load(q, chunk, channels, DIM, KEYS, KIND == LISTED)
-        keys = load(k, chunk, channels, DIM, KEYS, KIND == LISTED)
+        queries = load(q, shared_by(chunk, GROUP), channels, DIM, KEYS, KIND == LISTED)
+        keys = load(k, shared_by(chunk, GROUP), channels, DIM, KEYS, KIND == LISTED)
         if kinds is not None:
             each = gates.finite(load(g, chunk, channels, DIM, KEYS, KIND == LISTED))
             dacross *= load(across, whole, channels, DIM, KEYS, KIND == LISTED)

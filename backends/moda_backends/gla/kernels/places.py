@@ -32,6 +32,12 @@ def chunk_of_program(
 
 
 @triton.jit
+def shared_by(rows: Rows, GROUP: tl.constexpr) -> Rows:
+    """The same tokens in q and k, which have one head for each GROUP of v's."""
+    return Rows(rows.batch, rows.index, rows.head // GROUP, rows.live, rows.owned)
+
+
+@triton.jit
 def _listed_cells(view: View, rows: Rows, channels: tl.tensor) -> tl.tensor:
     """Transposed: where Triton sees no order, it gives neighbouring threads the first axis."""
     # This zero keeps the rows' pointers inside a loop over channels. Outside, they would spill.

@@ -154,6 +154,7 @@ def _carry(
     CHUNK: tl.constexpr,
     KEYS: tl.constexpr,
     VALUES: tl.constexpr,
+    GROUP: tl.constexpr,
     REVERSE: tl.constexpr,
 ) -> None:
     PER_CHANNEL: tl.constexpr = weights is not None
@@ -171,7 +172,7 @@ def _carry(
         token = job.begin + chunk * CHUNK + steps
         live, gate = token < job.end, upcoming
         upcoming = _gate(g, job, chunk + STEP, chunks, DIM, CHUNK, KEYS, PER_CHANNEL)
-        rows = row_pointers(k, batch, token, head)
+        rows = row_pointers(k, batch, token, head // GROUP)
         keys = load_block(k, rows, live, first_key, DIM, KEYS)
         rows = row_pointers(v, batch, token, head)
         values = tl.trans(load_block(v, rows, live, job.first_value, V_DIM, VALUES))
@@ -184,7 +185,7 @@ def _carry(
             store_block(states_met, rows, value < V_DIM, first_key, state, DIM)
 
         if result is not None:
-            rows = row_pointers(q, batch, token, head)
+            rows = row_pointers(q, batch, token, head // GROUP)
             queries = tl.trans(load_block(q, rows, live, first_key, DIM, KEYS))
             out = product(state, queries, None, PRECISION)
             if PER_CHANNEL:
@@ -233,6 +234,7 @@ def scan(
     CHUNK: tl.constexpr,
     KEYS: tl.constexpr,
     VALUES: tl.constexpr,
+    GROUP: tl.constexpr,
 ) -> None:
     """Writes the output or, given `dout`, dv and the `states` and `dstates` that the chunks meet.
 
@@ -246,25 +248,26 @@ def scan(
     if dout is None:
         _carry(
             result, q, k, v, initial, final, None, g, weights, job, scale,
-            DIM, V_DIM, PRECISION, CHUNK, KEYS, VALUES, False,
+            DIM, V_DIM, PRECISION, CHUNK, KEYS, VALUES, GROUP, False,
         )  # fmt: skip
     elif tl.program_id(0) < each_way:
         _carry(
             result, k, q, dout, dfinal, dinitial, dstates, g, weights, job, scale,
-            DIM, V_DIM, PRECISION, CHUNK, KEYS, VALUES, True,
+            DIM, V_DIM, PRECISION, CHUNK, KEYS, VALUES, GROUP, True,
         )  # fmt: skip
     else:
         _carry(
             None, None, k, v, initial, None, states, g, weights, job, scale,
-            DIM, V_DIM, PRECISION, CHUNK, KEYS, VALUES, False,
+            DIM, V_DIM, PRECISION, CHUNK, KEYS, VALUES, GROUP, False,
         )  # fmt: skip
 
 
 @triton.jit
 def _row(
-    view: View, job: _Job, token: tl.tensor, columns: tl.tensor, DIM: tl.constexpr
-) -> tl.tensor:
-    cells = row_pointers(view, job.batch, token, job.head) + offset(columns, view.dim)
+    view: View, job: _Job, token: tl.tensor, columns: tl.tensor, DIM: tl.constexpr,
+    GROUP: tl.constexpr = 1,
+) -> tl.tensor:  # fmt: skip
+    cells = row_pointers(view, job.batch, token, job.head // GROUP) + offset(columns, view.dim)
     return tl.load(cells, mask=only_if(columns < DIM, token < job.end), other=0.0).to(tl.float32)
 
 
@@ -288,6 +291,7 @@ def step(
     CHUNK: tl.constexpr,
     KEYS: tl.constexpr,
     VALUES: tl.constexpr,
+    GROUP: tl.constexpr,
 ) -> None:
     """The recurrence itself, a token at a time: the host cannot tell that each packed sequence has
     only one. A tile holds all of K. A gate for each head comes with a `dim` stride of 0.
@@ -296,7 +300,7 @@ def step(
     state = _first_state(first_state, job, DIM, V_DIM, KEYS, VALUES)
     key, value = tl.arange(0, KEYS), job.first_value + tl.arange(0, VALUES)
     for token in range(job.begin, job.owned_end):
-        queries, keys = _row(q, job, token, key, DIM), _row(k, job, token, key, DIM)
+        queries, keys = _row(q, job, token, key, DIM, GROUP), _row(k, job, token, key, DIM, GROUP)
         if g is not None:
             state *= tl.exp2(_row(g, job, token, key, DIM) * LOG2_E)[None, :]
         state += _row(v, job, token, value, V_DIM)[:, None] * keys[None, :]
