@@ -53,7 +53,8 @@ def test_auto_takes_our_kernels_on_a_gpu_and_never_the_interpreter():
 
 
 @needs_gpu
-def test_auto_takes_a_vendor_for_long_sequences(monkeypatch):
+def test_auto_takes_a_vendor_for_long_sequences_that_gluon_cannot_take(monkeypatch):
+    monkeypatch.setattr("moda_backends.moda.estimates._has_gluon", lambda device: False)
     training = sized(2, 4096, 4096)
     has_flash = not explain(moda_attention, **training).objections["flash"]
     assert chosen(training) == ("flash" if has_flash else "cudnn")

@@ -75,15 +75,18 @@ def without_data(tokens, heads, slots):
 
 
 @pytest.mark.parametrize(
-    ("shape", "is_fused"),
+    ("shape", "in_gluon", "is_fused"),
     [
-        ((1024, 64, 64), True),
-        ((16384, 64, 4), False),
-        ((4096, 16, 4), True),
-        ((16384, 16, 64), False),  # overlapped instead
+        ((1024, 64, 64), False, True),
+        ((16384, 64, 4), False, False),
+        ((16384, 64, 4), True, True),
+        ((4096, 16, 4), False, True),
+        ((16384, 16, 64), False, False),  # overlapped instead
+        ((16384, 16, 64), True, False),
     ],
 )
-def test_when_the_forward_is_fused(shape, is_fused):
+def test_when_the_forward_is_fused(shape, in_gluon, is_fused, monkeypatch):
+    monkeypatch.setattr("moda_backends.triton_common.launch.has_known_gluon", lambda: in_gluon)
     call = without_data(*shape)
     assert fused.suits_forward(call) == is_fused and fused.suits_forward(call._replace(window=64))
 

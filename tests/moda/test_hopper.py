@@ -206,6 +206,15 @@ def test_which_calls_take_them(change, forward, backward, monkeypatch):
     assert (sequence.suits_hopper(call), sequence.suits_one_pass(call)) == (forward, backward)
 
 
+def test_narrow_values_take_one_pass_too(monkeypatch):
+    monkeypatch.setattr(launch, "has_known_gluon", lambda: True)
+    monkeypatch.setattr(launch, "describe", lambda _: mock.Mock(capability=90))
+    call = validated(replace(LONG, batch=1, tq=1024, dim=128, v_dim=32).arguments())
+    out, lse = empty_results(call)
+    with mock.patch.object(hopper, "backward") as spy:
+        assert sequence.backward(call, Upstream(out, lse, out, None)) is spy.return_value
+
+
 ON_THE_GPU = MASKS | {
     "slots": replace(LONG, slots=9, current_depth=7, heads=8, lse=True),
     "packed slots": replace(MASKS["packed"], slots=3, dim=128),

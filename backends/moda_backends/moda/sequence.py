@@ -233,7 +233,7 @@ def backward(
     call: MoDACall, upstream: Upstream, tiles: Tiles | None = None, fused: DepthGrads | None = None
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`tiles` are for the queries' kernel, which also writes the `fused` gradients."""
-    if tiles is None and suits_one_pass(call) and suits_roles(upstream.dout):
+    if tiles is None and suits_one_pass(call) and suits_roles(call.q, upstream.dout):
         from moda_backends.moda import hopper
 
         return hopper.backward(_without_depth(call), upstream)
