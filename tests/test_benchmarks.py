@@ -19,6 +19,7 @@ def test_the_training_steps_check_passes_on_a_tiny_model(monkeypatch):
 WORDS = "".join(f"Zeile {n} über die Brücke, {n * n}.\n" for n in range(400))
 
 
+@pytest.mark.slow
 def test_the_worth_suite_trains_every_variant_and_repeats_no_row(monkeypatch, tmp_path):
     pytest.importorskip("tokenizers")
     sizes = {"LAYERS": 6, "DIM": 16, "VOCABULARY": 300, "BATCH": 2, "TOKENS": 8, "STEPS": 5}

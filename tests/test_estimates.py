@@ -243,6 +243,7 @@ class Marked(torch.nn.Module):
         return tensors[0][:, 0, 0, 0] + (chosen.name == "triton")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strict", [False, True])
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_an_exported_program_serves_every_size(pretend, strict, dynamic):

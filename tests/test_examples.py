@@ -48,12 +48,14 @@ def test_vit(monkeypatch, tmp_path):
     assert_both_learn(run(vit, monkeypatch, tmp_path, "--steps", 6))
 
 
+@pytest.mark.slow
 def test_language_model_on_utf_16(monkeypatch, tmp_path):
     (tmp_path / "text").write_bytes(TEXT.encode("utf-16"))
     steps = ("--steps", 10)  # With no warm-up, the GPU's larger model overshoots in its first few.
     assert_both_learn(run(language_model, monkeypatch, tmp_path, tmp_path / "text", *steps))
 
 
+@pytest.mark.slow
 def test_language_model_under_torchrun(tmp_path):
     command = [sys.executable, "-m", "torch.distributed.run", "--nnodes=1", "--nproc-per-node=2"]
     command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
@@ -236,6 +238,7 @@ def stop_at(owner, name):
     return mock.patch.object(owner, name, side_effect=KeyboardInterrupt)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("steps", [2, 4, 6], ids=["same as a draft", "same", "higher"])
 def test_a_finished_model_stays_until_the_next_is_whole(steps, fine_tune, tmp_path):
     folder = tmp_path / "out/llama-checkpoints"
@@ -257,6 +260,7 @@ def test_a_finished_model_stays_until_the_next_is_whole(steps, fine_tune, tmp_pa
     assert os.listdir(folder) == ["checkpoint-5"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("moment", ["unlink", "rename"])
 def test_a_stop_while_one_model_replaces_another(moment, fine_tune, tmp_path):
     fine_tune("out", "--steps=2")
@@ -267,6 +271,7 @@ def test_a_stop_while_one_model_replaces_another(moment, fine_tune, tmp_path):
     assert os.listdir(tmp_path / "out/llama-checkpoints") == ["checkpoint-2"]
 
 
+@pytest.mark.slow
 def test_a_fine_tune_deletes_only_its_own_files(fine_tune, tmp_path):
     folder = tmp_path / "out/llama-checkpoints"
     fine_tune("out", "--steps=2")

@@ -63,6 +63,7 @@ def test_autocast_leaves_float64_alone():
         check("torch", Case(tq=9, dtype=torch.float64))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", [*BACKENDS, "auto"])
 @pytest.mark.parametrize("kind", KINDS)
 def test_compile_with_dynamic_shapes(backend, kind):

@@ -115,6 +115,7 @@ def test_depth_shares(family):
     assert_same(torch.stack(shares), torch.stack(expected))
 
 
+@pytest.mark.slow
 @every_family
 def test_one_compiled_graph(family):
     """With experts in a Python loop, transformers' own layers would break it."""
@@ -129,6 +130,7 @@ def test_one_compiled_graph(family):
     assert_same(trained(compiled, main_input(family), **given), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["model", "layer.compile", "compile(layer)"])
 def test_compiled_with_checkpoints_and_packing(how):
     torch.compiler.reset()

@@ -30,6 +30,7 @@ def exported(module):
     return torch.export.export(module, (IDS.cpu(), MASK.cpu()), dynamic_shapes=(axes, axes))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_any_batch_and_length(kind):
     program = exported(module := Logits(kind))
@@ -37,6 +38,7 @@ def test_any_batch_and_length(kind):
     assert_same(program.module()(*LARGER), module(*LARGER))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["ours", "qwen3"])
 def test_onnx_runtime(kind, tmp_path):
     runtime = pytest.importorskip("onnxruntime")
@@ -53,6 +55,7 @@ assert "moda_dispatch" not in sys.modules and "moda_backends" not in sys.modules
 """
 
 
+@pytest.mark.slow
 def test_aot_inductor(tmp_path):
     module = Logits("qwen3")
     with torch.no_grad():

@@ -75,6 +75,7 @@ def test_packed_sequences_with_padding_between_them(build):
         assert_same(logits[:, piece], model(IDS[:1, piece]).logits)
 
 
+@pytest.mark.slow
 @both_kinds
 @pytest.mark.parametrize("name", USUAL)
 @pytest.mark.parametrize("training", [True, False])

@@ -207,6 +207,7 @@ for folder, model in zip(folders, models):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first", ["ours", "added"])
 def test_a_program_that_has_not_imported_us(first, tmp_path):
     models = {"ours": MoDAForCausalLM(MoDAConfig(**SIZES)), "added": converted("gpt_oss").cpu()}

@@ -75,6 +75,7 @@ def by_rank(tmp_path_factory):
     return on_ranks(RANKS, everything, folder)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", OPTIONS)
 def test_fsdp(by_rank, family):
     expected = as_one(gradients(concatenated(family).cpu(), main_input(family).cpu()))

@@ -142,6 +142,7 @@ def block_gradients(backend, call=models.directly, training=True):
     return gradients(stack, x, lambda: loss_of(streamed(stack, x, call)))
 
 
+@pytest.mark.slow
 @own_backends
 @pytest.mark.parametrize("mode", MODES)
 def test_a_recomputation_drops_the_same_weights(backend, mode):

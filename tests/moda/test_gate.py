@@ -88,6 +88,7 @@ def test_bad_arguments(change, message):
         moda_attention(**Case(gate=True).arguments() | change)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("backend", "mode"),
     [

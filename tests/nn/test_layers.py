@@ -343,6 +343,7 @@ def test_a_step_with_no_gradient_equals_one_through_autograd(slot_bits, narrow):
     torch.testing.assert_close(generate(False), generate(True), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compile_", [False, True])
 @torch.no_grad()
 def test_a_step_that_was_interrupted_cannot_be_repeated_until_the_caches_are_rewound(compile_):

@@ -105,6 +105,7 @@ def by_rank(folder):
     return on_ranks(RANKS, everything, folder)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_fsdp_with(by_rank, name):
     model, x, options = case(name)

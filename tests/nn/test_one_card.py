@@ -71,6 +71,7 @@ def everything(folder):
         return results | ({"pipeline": pipelined()} if can_send else {})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ranks", "backend"),
     [(1, "nccl" if ON_GPU else "gloo"), pytest.param(2, "gloo", marks=needs_gpu)],

@@ -54,6 +54,7 @@ def test_against_concatenation(options, shared, deterministic):
     assert bool(count) == bool(shared) and (count == shared or DEVICE == "cuda")  # which replays
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", MODES)
 def test_every_mode(mode):
     x = models.tokens(2, 3, like=(stack := budget(layers=3)))

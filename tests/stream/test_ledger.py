@@ -252,6 +252,7 @@ MODES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", [*MODES, "a compiled model", "autograd.grad"])
 def test_every_mode_shares_one_ledger(mode):
     stack = models.blocks(5, torch.float32, DEVICE, kv_heads=1, qk_norm=True, backend="triton")
@@ -268,6 +269,7 @@ def test_every_mode_shares_one_ledger(mode):
     assert [(call.args[2].entries, call.args[3]) for call in settle.call_args_list] == [(4, 2)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", MODES)
 def test_a_stream_that_nobody_reads_needs_no_dense_gradient(mode):
     stack = models.blocks(3, torch.float32, DEVICE, qk_norm=True, backend="triton")

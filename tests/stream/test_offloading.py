@@ -42,6 +42,7 @@ CALLS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", OWN_BACKENDS)
 @pytest.mark.parametrize("call", CALLS)
 @pytest.mark.parametrize("hooks", [as_numbers, lambda: save_on_cpu(True)], ids=["numbers", "cpu"])

@@ -47,6 +47,7 @@ def compile_for(target, extent, *jobs):
     return kernels
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", SHARED_MEMORY)
 def test_every_tile_fits_in_shared_memory(target):
     kernels = compile_for(target, "layout", "half_tiles", "float32_tiles", "masked_tiles")
@@ -54,6 +55,7 @@ def test_every_tile_fits_in_shared_memory(target):
     assert [x for x in kernels if x["shared"] > SHARED_MEMORY[target]] == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["sm80", "sm90", "sm100"])
 def test_every_option_compiles(target):
     more = ["usual_sizes", "held_in_registers", "on_hopper"] if target == "sm90" else []
@@ -64,6 +66,7 @@ def test_every_option_compiles(target):
     assert (for_hopper <= {x["name"] for x in kernels}) == (target == "sm90")
 
 
+@pytest.mark.slow
 def test_no_helper_is_shared_by_views_of_two_kinds():
     compile_for("sm90", "source", "mixed_alignment")  # It raises as `helper_names.py` describes.
 

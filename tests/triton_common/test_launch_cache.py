@@ -340,6 +340,7 @@ MODELS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.kernels
 @pytest.mark.parametrize("name", MODELS)
 def test_a_repeated_training_step_gives_the_same_bits(name, monkeypatch):
