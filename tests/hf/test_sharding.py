@@ -84,6 +84,7 @@ def test_fsdp(by_rank, family):
             assert_same(got, expected)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.is_available(), reason="runs on the CPU")
 @pytest.mark.parametrize("family", WITH_A_PLAN)
 def test_tp_plan(by_rank, family):

@@ -120,6 +120,7 @@ def report(out):
     return json.loads((out / "language_model.json").read_text())
 
 
+@pytest.mark.slow
 def test_the_example_resumes_under_other_layouts_and_in_one_process(by_rank, folder):
     assert by_rank[0]["stops"] == ["InterruptedError: "] * 3
     with pytest.raises(SystemExit, match="trained with another seed"):
