@@ -210,6 +210,7 @@ def fine_tune(tiny_llama, monkeypatch, tmp_path):
     return fine_tune
 
 
+@pytest.mark.slow
 def test_an_interrupted_fine_tune_resumes(fine_tune, tmp_path):
     with pytest.raises(SystemExit, match="holds no checkpoint"):
         fine_tune("whole", "--resume")

@@ -99,6 +99,7 @@ def test_offsets_on_the_cpu_are_checked_under_compile():
         compiled(x, x, x, cu_seqlens_q=torch.tensor([0, 6, 5]), backend="torch")
 
 
+@pytest.mark.slow
 @pytest.mark.kernels
 def test_the_first_call_of_a_process_can_be_compiled():
     code = (
@@ -110,6 +111,7 @@ def test_the_first_call_of_a_process_can_be_compiled():
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
+@pytest.mark.slow
 @every_backend
 @pytest.mark.parametrize("kind", ["dense", "options", "packed"])
 def test_opcheck(backend, kind):

@@ -65,6 +65,7 @@ def test_the_compilers_own_cuda_graphs(name):
         check_compiled(MODELS[name](), mode="reduce-overhead")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["ours", "llama"])
 @torch.no_grad()
 def test_compiled_chunks_of_a_prompt(name):
@@ -167,6 +168,7 @@ def check_batch(model, **options):
         assert_same(torch.tensor(result.logprobs), best.values.cpu())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 @needs_batching
 def test_generate_batch(name):
@@ -178,6 +180,7 @@ def test_generate_batch(name):
     assert on_pages.called == (name not in ("gemma2", "mistral", "gpt_oss", "deepseek_v3"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["ours", "llama", "gemma2"])
 @pytest.mark.parametrize("pages", [0, 3, None])
 @needs_batching

@@ -86,6 +86,7 @@ def test_an_empty_list_is_the_model_with_no_depth(make):
         assert_same(model(IDS).logits, stock("llama", **FIVE)(IDS).logits)
 
 
+@pytest.mark.slow
 @every_kind
 @pytest.mark.parametrize("way", ["reentrant", "non-reentrant", "compiled"])
 def test_training(make, way):

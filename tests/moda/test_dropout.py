@@ -171,6 +171,7 @@ def assert_fresh_and_consistent(step, v):
         outs.append(out.detach().clone())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["default", pytest.param("reduce-overhead", marks=needs_gpu)])
 def test_under_inductor(mode):
     q, v = torch.randn(2, 1, 20, 2, 16, device=DEVICE)

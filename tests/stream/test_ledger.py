@@ -186,6 +186,7 @@ def test_compiled_layers_among_eager_ones(compiled_ones):
     assert model.check(loss) == [(3, 3)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compiler", ["eager", "aot_eager", "inductor"])
 @pytest.mark.parametrize("returned", ["both", "the trunk and a branch", "neither"])
 def test_branches_inside_a_compiled_graph(returned, compiler):
@@ -328,6 +329,7 @@ def test_a_second_backward_starts_afresh():
     assert model.check(loss) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("forward_is_compiled", [False, True])
 def test_compiled_autograd(forward_is_compiled):
     model = Model(first=2, layers=2, step=0)

@@ -79,6 +79,7 @@ def test_gradients(way, v_dim, mode):
     check(*layers(3, way=way, v_dim=v_dim), CALLS[mode]())
 
 
+@pytest.mark.slow
 @pytest.mark.kernels
 @pytest.mark.parametrize("v_dim", [8, 4, 20])
 @pytest.mark.parametrize("way", ["append", "apart", "own kernel"])
