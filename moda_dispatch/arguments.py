@@ -52,6 +52,21 @@ def floating(name: str, value: Tensor) -> None:
         raise TypeError(f"{name} must have a floating-point dtype, got {value.dtype}")
 
 
+def differentiable_lse(name: str, lse: Tensor, out: Tensor) -> None:
+    """Part of the gradients of q and k goes through the lse, by which its `out` is weighted."""
+    if not (torch.is_grad_enabled() and out.requires_grad):
+        return
+    # flash-attn 2 and 3 take a gradient for their lse, and then drop it.
+    kernel = None if torch.compiler.is_compiling() else private.function_behind(lse)
+    is_dropped = kernel is not None and kernel.__module__.endswith("flash_attn_interface")
+    if is_dropped or not lse.requires_grad:
+        raise ValueError(
+            f"{name} passes no gradient back, so those of q and k would be wrong. Train with a "
+            "kernel whose lse does, such as moda_attention, FlexAttention or flash-attn 4, or use "
+            "torch.no_grad(). If neither q nor k needs one, pass lse.detach().requires_grad_()."
+        )
+
+
 def per_head(name: str, value: Tensor, axis: str, q: Tensor) -> None:
     """A floating-point number for each head of q, which is [..., heads, size]."""
     local_tensor(name, value, (axis,))

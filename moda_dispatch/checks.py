@@ -293,6 +293,8 @@ def call_without_keys(
     call = _call(layouts, q, k, v, *slots, causal=False, **options)
     if partial is not None:
         call = _with_partial(call, partial, layouts)
+        if sizes is not None:
+            arguments.differentiable_lse("partial's lse", partial[1], partial[0])
     names = (*_Layouts._fields, "partial_out", "partial_lse")
     return _as_batch(call, names) if q.ndim == 3 else call
 

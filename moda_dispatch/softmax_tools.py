@@ -39,11 +39,12 @@ def merge_attention(
     arguments.tensor("out_b", out_b, out_layout)
     arguments.shape("out_b", out_b, out_layout, out_a.shape)
     dtype = arguments.common_dtype({"out_a": out_a, "out_b": out_b}) or out_a.dtype
-    for name, lse in (("lse_a", lse_a), ("lse_b", lse_b)):
+    for name, lse, out in (("lse_a", lse_a, out_a), ("lse_b", lse_b, out_b)):
         arguments.tensor(name, lse, lse_layout)
         arguments.shape(name, lse, lse_layout, out_a.transpose(-2, -3).shape[:-1])
         arguments.floating(name, lse)
         arguments.same_device(name, lse, out_a.device)
+        arguments.differentiable_lse(name, lse, out)
 
     wide = wide_dtype(dtype)
     sides = torch.stack([lse_a.to(wide), lse_b.to(wide)], -1)

@@ -7,8 +7,16 @@ import pytest
 import torch
 
 from moda_backends.moda import depth
-from moda_dispatch import Backend, depth_attention, explain, moda_attention, moda_attention_varlen
+from moda_dispatch import (
+    Backend,
+    depth_attention,
+    explain,
+    merge_attention,
+    moda_attention,
+    moda_attention_varlen,
+)
 from moda_dispatch.moda import REGISTRY
+from moda_dispatch.nn import DepthStream
 from tests.harness import DEVICE, OWN_BACKENDS, Case, Expected, differentiate
 
 OF_DEPTH = ("depth_k", "depth_v", "depth_bias", "depth_gate", "current_depth")
@@ -99,6 +107,68 @@ def test_bad_input(change, error, message):
     args, partial = inputs()
     with pytest.raises(error, match=message):
         depth_attention(*args, partial=change(*partial))
+
+
+class LikeFlashAttn2(torch.autograd.Function):
+    __module__ = "flash_attn.flash_attn_interface"
+
+    @staticmethod
+    def forward(ctx, out, lse):
+        return out.clone(), lse.clone()
+
+    @staticmethod
+    def backward(ctx, dout, *_):
+        return dout, None
+
+
+def by_stream(q, slots, partial):
+    stream = DepthStream.from_slots(slots, slots, 3)
+    return DepthStream.attend_depth(stream, q, partial=partial)[0]
+
+
+JOINS = {
+    "partial": lambda q, slots, partial: depth_attention(q, slots, slots, partial=partial),
+    "stream": by_stream,
+    "merge": lambda q, slots, partial: merge_attention(
+        *depth_attention(q, slots, slots, return_lse=True), *partial
+    )[0],
+}
+DROPS = {
+    "detached": lambda out, lse: (out, lse.detach()),
+    "flash-attn 2": LikeFlashAttn2.apply,
+    "flash-attn 2, cast": lambda *both: [x.double().float() for x in LikeFlashAttn2.apply(*both)],
+}
+
+
+def sequence_and_slots(trained):
+    torch.manual_seed(0)
+    given = {x: torch.randn(1, 5, 2, 16, device=DEVICE, requires_grad=x in trained) for x in "qkv"}
+    return *given.values(), torch.randn(1, 5, 3, 2, 16, device=DEVICE)
+
+
+@pytest.mark.parametrize("join", JOINS)
+@pytest.mark.parametrize("drop", DROPS)
+@pytest.mark.parametrize("trained", ["q", "k"])
+def test_an_lse_that_drops_its_gradient_serves_only_for_inference(trained, drop, join):
+    q, k, v, slots = sequence_and_slots(trained)
+    partial = DROPS[drop](*moda_attention(q, k, v, return_lse=True))
+    with pytest.raises(ValueError, match="passes no gradient back"):
+        JOINS[join](q, slots, partial)
+    with torch.no_grad():
+        expected = moda_attention(q, k, v, slots, slots)
+        torch.testing.assert_close(JOINS[join](q, slots, partial), expected)
+
+
+@pytest.mark.parametrize("join", JOINS)
+@pytest.mark.parametrize("ours", [True, False])
+def test_v_alone_trains_with_any_lse(ours, join):
+    q, k, v, slots = sequence_and_slots("v")
+    out, lse = moda_attention(q, k, v, return_lse=True)
+    out = JOINS[join](q, slots, (out, lse if ours else lse.detach().requires_grad_()))
+    grads = [
+        torch.autograd.grad(x.sin().sum(), v) for x in (out, moda_attention(q, k, v, slots, slots))
+    ]
+    torch.testing.assert_close(*grads)
 
 
 @pytest.mark.parametrize("supports", [(), ("partial",)])

@@ -78,6 +78,14 @@ def version(tensor: Any) -> int:
     return int(tensor._version)
 
 
+def function_behind(tensor: torch.Tensor) -> type | None:
+    """The `autograd.Function` that returned the tensor, or what it is a cast or a view of."""
+    node: Any = tensor.grad_fn
+    while node is not None and not hasattr(node, "_forward_cls") and len(node.next_functions) == 1:
+        node = node.next_functions[0][0]
+    return getattr(node, "_forward_cls", None)
+
+
 def has_hooks(module: torch.nn.Module) -> bool:
     forward = module._forward_pre_hooks or module._forward_hooks
     return bool(forward or module._backward_pre_hooks or module._backward_hooks)
