@@ -27,7 +27,7 @@ def inputs():
 
 def scan(function, given, **options):
     x, rest = given["x"], {name: x for name, x in given.items() if name != "x"}
-    return function(x, **rest, chunk_size=16, **{"dt_softplus": True} | options)
+    return function(x, **{"chunk_size": 16, "dt_softplus": True} | rest | options)
 
 
 def assert_close(got, expected, tolerance=1e-4):
@@ -81,6 +81,12 @@ def test_seq_idx_keeps_sequences_apart():
         ({"cu_seqlens": torch.tensor([0, 41])}, ValueError, "pass seq_idx too"),
         ({"cu_seq_lens_q": torch.tensor([0, 41])}, ValueError, "pass seq_idx too"),
         ({"softplus": True}, TypeError, "unexpected argument 'softplus'"),
+        ({"dt_softplus": "False"}, TypeError, "dt_softplus must be True or False"),
+        ({"dt_limit": (1.0, 0.1)}, ValueError, "the lower first"),
+        ({"dt_limit": (0, float("nan"))}, ValueError, "dt_limit must be two numbers"),
+        ({"dt_limit": None}, ValueError, "dt_limit must be two numbers"),
+        ({"x": torch.zeros(SHAPES["x"]).int()}, TypeError, "x must have a floating-point"),
+        ({"D": torch.zeros(4, device=DEVICE).cfloat()}, TypeError, "D must have a floating-point"),
         ({"A": torch.zeros(1, device=DEVICE)}, ValueError, r"A must be \[H\] = \[4\]"),
         ({"initial_states": torch.zeros(2, 4, 16, 8)}, ValueError, r"= \[2, 4, 8, 16\]"),
         (dict.fromkeys("BC", torch.zeros(2, 41, 3, 16, device=DEVICE)), ValueError, "must divide"),
@@ -89,6 +95,25 @@ def test_seq_idx_keeps_sequences_apart():
 def test_what_is_refused(change, error, message):
     with pytest.raises(error, match=message):
         scan(mamba_chunk_scan_combined, inputs() | change)
+
+
+def test_on_the_meta_device():
+    out = scan(mamba_chunk_scan_combined, {name: x.to("meta") for name, x in inputs().items()})
+    assert out.is_meta and out.shape == SHAPES["x"]
+
+
+def test_compiled():
+    given, compiled = (
+        inputs(),
+        torch.compile(mamba_chunk_scan_combined, fullgraph=True, backend="aot_eager"),
+    )
+    outs = [scan(function, given) for function in (compiled, plain)]
+    assert_close(*([x, *torch.autograd.grad(x.sin().sum(), [*given.values()])] for x in outs))
+
+
+def test_it_takes_every_keyword_that_transformers_declares():
+    given, unset = inputs(), dict.fromkeys(transformers.utils.TransformersKwargs.__annotations__)
+    assert_close([scan(mamba_chunk_scan_combined, given, **unset)], [scan(plain, given)])
 
 
 SIZES = {"vocab_size": 50, "hidden_size": 32, "num_hidden_layers": 2, "initializer_range": 0.2}
@@ -114,7 +139,8 @@ def test_a_family_trains_and_generates_on_it(family):
     ids = torch.randint(3, 50, (2, 13), device=DEVICE)
 
     def results():
-        loss = model.train()(ids, labels=ids, use_cache=False, num_items_in_batch=24).loss
+        passed_on = {"num_items_in_batch": 24, "shift_labels": ids, "token_type_ids": ids * 0}
+        loss = model.train()(ids, labels=ids, use_cache=False, **passed_on).loss
         grads = torch.autograd.grad(loss, [*model.parameters()], materialize_grads=True)
         options = {"max_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True}
         logits = model.eval().generate(ids, do_sample=False, **options).logits
