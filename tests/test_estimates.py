@@ -61,7 +61,7 @@ def pretend(monkeypatch):
 
 
 def table_after(heading):
-    lines = MANUAL.split(f"## {heading}\n")[1].split("\n## ")[0].splitlines()
+    lines = MANUAL.split(f"## {heading}\n")[1].split("\n#")[0].splitlines()
     head, _, *rows = (
         [x.strip(" `") for x in line.split("|")[1:-1]] for line in lines if line[:1] == "|"
     )

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from tokenizers import Tokenizer, models
 
 from tests.hf.families import SIZES, is_before
 from tests.ranks import on_ranks
@@ -44,6 +45,8 @@ def test_the_code_runs(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     # A folder of that name comes before the hub.
     transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES)).save_pretrained(PRETRAINED)
+    words = Tokenizer(models.WordLevel({"word": 0}, "word"))
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(PRETRAINED)
     counts = on_ranks(2, partial(run, name), tmp_path) if "torchrun" in text else [run(name)]
     assert set(counts) == {text.count("```python")}
 
