@@ -20,6 +20,7 @@ from moda_dispatch.nn.stream import checked_slot_bits
 Model = TypeVar("Model", bound=nn.Module)
 
 _PROBE = "moda_probe"
+_IS_HOOKED = "_output_capturing_hooks_installed"
 _ADVICE = "Its attention must do nothing but what it passes to its attention function."
 
 
@@ -51,6 +52,15 @@ def _keeping_random_state(model: nn.Module) -> Any:
     return torch.random.fork_rng([device] if device.type == "cuda" else [])
 
 
+def _unhook(before: dict[nn.Module, tuple[type, dict[str, Any]]]) -> None:
+    """Asked for hidden states, transformers adds hooks for good, and those cannot be pickled."""
+    for model, (_, state) in before.items():
+        if _IS_HOOKED not in state and vars(model).pop(_IS_HOOKED, False):
+            for module in model.modules():
+                for key in module._forward_hooks.keys() - before[module][1]["_forward_hooks"]:
+                    del module._forward_hooks[key]
+
+
 @contextlib.contextmanager
 def _on_trial(model: nn.Module) -> Iterator[None]:
     """Runs in eval mode. An error undoes every change, and success those that running made."""
@@ -60,6 +70,7 @@ def _on_trial(model: nn.Module) -> Iterator[None]:
         with _keeping_random_state(model):
             model.eval()
             yield
+        _unhook(before)
         changed = [module for module in before if _is_rotary(module)]
         for module in changed:
             before[module][1]["config"] = vars(module).get("config")
