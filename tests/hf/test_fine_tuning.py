@@ -20,7 +20,7 @@ from moda_dispatch.hf import add_depth, from_llama
 from moda_dispatch.nn import record_depth_share
 from tests.harness import DEVICE, ON_GPU
 from tests.hf.families import IDS, biases, converted, gates, rows, stock
-from tests.hf.test_saving import SAVED
+from tests.hf.test_releases import SAVED
 from tests.models import assert_same
 
 peft, trl, datasets = map(pytest.importorskip, ("peft", "trl", "datasets"))
@@ -253,13 +253,6 @@ def test_our_adapter_on_the_stock_base(folder, tmp_path):
 def test_a_stock_models_adapter_is_left_alone():
     model = peft.get_peft_model(stock("qwen3"), peft.LoraConfig(**LORA))
     assert model.peft_config["default"].modules_to_save is None
-
-
-@pytest.mark.parametrize("release", ["0.2.0", "0.3.0"])
-def test_adapters_saved_by_each_release_give_the_same_logits(release):
-    model = peft.PeftModel.from_pretrained(load(SAVED / release), SAVED / release / "adapter")
-    expected = torch.load(SAVED / release / "adapter" / "expected.pt", DEVICE)
-    assert_same(model(expected["input_ids"]).logits, expected["logits"])
 
 
 def test_lora_on_a_model_saved_by_the_first_release():

@@ -2,7 +2,6 @@
 
 import math
 from concurrent.futures import ThreadPoolExecutor, wait
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -29,7 +28,6 @@ SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range
 SIZES |= {"pad_token_id": 0, "eos_token_id": None}
 EVERYTHING = {"qk_norm": True, "ffn_slot": True, "rotate_depth": False, "depth_bias": 0.5}
 IDS = torch.randint(1, 50, (2, 9), generator=torch.Generator().manual_seed(0)).to(DEVICE)
-SAVED = Path(__file__).parents[1] / "saved_models"
 
 
 def build(**options):
@@ -141,14 +139,6 @@ def test_weights_missing_from_a_checkpoint_are_initialised(tmp_path):
     build(qk_norm=False, depth_bias=None).save_pretrained(tmp_path)
     layer = MoDAForCausalLM.from_pretrained(tmp_path, qk_norm=True, depth_bias=-2.0).model.layers[1]
     assert (layer.attention.depth_bias == -2).all() and (layer.slot_k_norm.weight == 1).all()
-
-
-@pytest.mark.parametrize("folder", sorted(SAVED.iterdir()), ids=lambda x: x.name)
-def test_models_saved_by_earlier_releases_give_the_same_logits(folder):
-    model, report = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
-    expected = torch.load(folder / "expected.pt")
-    assert not any(report.values())
-    assert_same(model(expected["input_ids"]).logits, expected["logits"])
 
 
 LONG = {"rope_type": "longrope", "short_factor": [1.1] * 4, "long_factor": [3.3] * 4}

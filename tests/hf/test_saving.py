@@ -3,9 +3,9 @@
 import copy
 import json
 import os
+import pickle
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -36,8 +36,6 @@ from tests.hf.families import (
 )
 from tests.models import assert_same
 
-SAVED = Path(__file__).parents[1] / "saved_models"
-
 
 @pytest.mark.parametrize("family", OPTIONS)
 def test_the_auto_classes_give_the_same_model_back(family, tmp_path):
@@ -52,6 +50,14 @@ def test_the_auto_classes_give_the_same_model_back(family, tmp_path):
         model = loaded
     body = AutoModel.from_pretrained(tmp_path).to(DEVICE)
     assert_same(body(x)[0], (model.model if family == "llama4_text" else model.base_model)(x)[0])
+
+
+@pytest.mark.parametrize("family", OPTIONS)
+def test_a_converted_model_can_be_pickled(family):
+    model, x = converted(family), main_input(family)
+    same = pickle.loads(pickle.dumps(model))(x, output_hidden_states=True)
+    assert_same(same.logits, model(x).logits)
+    assert len(same.hidden_states) == model.config.num_hidden_layers + 1
 
 
 def test_slot_bits_are_saved(tmp_path):
@@ -222,12 +228,6 @@ def test_a_program_that_has_not_imported_us(first, tmp_path):
         assert sorted(os.listdir(tmp_path / f"{name}-again")) == sorted(os.listdir(tmp_path / name))
 
 
-def test_a_pickled_model_from_add_depth_gives_the_same_logits():
-    model = torch.load(SAVED / "0.2.0" / "added_depth.pt", weights_only=False)
-    expected = torch.load(SAVED / "0.2.0" / "expected.pt")
-    assert_same(model(expected["input_ids"]).logits, expected["logits"])
-
-
 def test_a_class_that_no_auto_class_gives(tmp_path):
     kind, config = (
         transformers.CLIPTextModelWithProjection,
@@ -238,10 +238,3 @@ def test_a_class_that_no_auto_class_gives(tmp_path):
     assert_same(with_depth(kind).from_pretrained(tmp_path).to(DEVICE)(IDS)[0], model(IDS)[0])
     with pytest.raises(TypeError, match="must be a subclass of PreTrainedModel"):
         with_depth(model)
-
-
-def test_the_code_in_a_saved_folder_stays_as_it_was_released(tmp_path):
-    """Every later release must run it, so it may import only public names."""
-    MoDAConfig(**SIZES).save_pretrained(tmp_path)
-    name = "configuration_moda.py"
-    assert (tmp_path / name).read_text() == (SAVED / "0.2.0" / name).read_text()

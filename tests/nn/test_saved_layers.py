@@ -1,4 +1,4 @@
-"""Layers, caches and models that release 0.1.0 pickled still load and work."""
+"""Layers, caches and models that each release pickled still load and work."""
 
 from pathlib import Path
 
@@ -11,8 +11,8 @@ from tests.harness import DEVICE
 from tests.models import assert_same, streamed
 
 
-def load(name):
-    path = Path(__file__).parents[1] / "saved_models" / "0.1.0" / f"{name}.pt"
+def load(name, release="0.1.0"):
+    path = Path(__file__).parents[1] / "saved_models" / release / f"{name}.pt"
     return torch.load(path, DEVICE, weights_only=False)
 
 
@@ -58,3 +58,20 @@ def test_a_whole_language_model(saved):
     model = load("causal_lm")
     assert_same(model(saved["input_ids"]).logits, saved["logits"])
     assert torch.equal(model.generate(saved["input_ids"], max_new_tokens=4), saved["generated"])
+
+
+@torch.no_grad()
+def test_blocks_with_gates_dropout_and_a_budget_of_slots():
+    """Only the first of three writes. Their caches hold 5 tokens."""
+    saved = load("layers", "0.3.0")
+    stack, sizes = saved["blocks"], {"dim": 16, "heads": 2, "kv_heads": 1, "ffn": 8}
+    options = {"qk_norm": True, "depth_bias": 0.0, "depth_gate": 1.0, "slot_layers": [0]}
+    built = models.blocks(3, torch.float32, DEVICE, **sizes, **options)
+    built.load_state_dict(saved["state_dict"])
+    for each in (stack, built):
+        assert_same(streamed(each, saved["x"]), saved["out"])
+    x, stream = saved["x"][:, 5:], DepthStream.empty(2)
+    for block, cache in zip(stack, saved["caches"], strict=True):
+        x, stream = block(x, stream, cache=cache)
+    assert_same(x, saved["out"][:, 5:])
+    assert not torch.allclose(streamed(stack.train(), saved["x"]), saved["out"], atol=0.01)
