@@ -13,6 +13,7 @@ from benchmarks.timing import progress
 from moda_dispatch import gla_attention
 
 SHAPE = (4, 4096, 16, 128)  # B, T, H, K = V
+KEY_HEADS = 2  # of q and k, where heads are grouped
 MILD = 1 / 16  # multiplies logsigmoid(randn), as GLA models do
 STRONG = 10.0
 Strength = float | Tensor  # of every channel, or of each
@@ -31,18 +32,31 @@ def ours(per_channel: bool, strength: Strength = MILD) -> Contender:
     return Contender(gla_attention, *random_inputs(per_channel, strength))
 
 
-def _field(per_channel: bool, strength: Strength = MILD) -> dict[str, Contender]:
-    field = {"auto": ours(per_channel, strength)}
+def _grouped() -> Contender:
+    (q, k, *rest), dout = random_inputs(per_channel=False)
+    shared = [x.detach()[:, :, :KEY_HEADS].contiguous().requires_grad_() for x in (q, k)]
+    return Contender(gla_attention, [*shared, *rest], dout)
+
+
+def _in_fla(function: Any, q: Tensor, k: Tensor, v: Tensor, g: Tensor) -> Any:
+    """It has no grouped heads, so its users repeat q and k."""
+    if (group := v.shape[2] // q.shape[2]) > 1:
+        q, k = (x.repeat_interleave(group, 2) for x in (q, k))
+    return function(q, k, v, g)[0]
+
+
+def _field(contender: Contender) -> dict[str, Contender]:
+    field, per_channel = {"auto": contender}, contender.inputs[3].ndim == 4
     names = ("chunk_gla",) if per_channel else ("parallel_simple_gla", "chunk_simple_gla")
     if module := contenders.peer("fla.ops.gla" if per_channel else "fla.ops.simple_gla"):
         for name in names:
-            attend = functools.partial(lambda f, *x: f(*x)[0], getattr(module, name))
+            attend = functools.partial(_in_fla, getattr(module, name))
             field[name] = field["auto"]._replace(attend=attend)
     return field
 
 
-def _compare(per_channel: bool, strength: Strength = MILD) -> dict[str, Any]:
-    field = _field(per_channel, strength)
+def _compare(contender: Contender) -> dict[str, Any]:
+    field = _field(contender)
     exact = contenders.in_float32(field["auto"]).train()
     forward_only = []
     for name, each in field.items():
@@ -68,8 +82,9 @@ def _a_tenth_strong() -> Tensor:
 
 def run() -> dict[str, Any]:
     return {
-        "per channel": _compare(True),
-        "per channel, strong gates": _compare(True, STRONG),
-        "per channel, a tenth strong": _compare(True, _a_tenth_strong()),
-        "per head": _compare(False),
+        "per channel": _compare(ours(True)),
+        "per channel, strong gates": _compare(ours(True, STRONG)),
+        "per channel, a tenth strong": _compare(ours(True, _a_tenth_strong())),
+        "per head": _compare(ours(False)),
+        "per head, grouped": _compare(_grouped()),
     }

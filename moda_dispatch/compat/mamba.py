@@ -102,9 +102,14 @@ def mamba_chunk_scan_combined(
         gates = gates.masked_fill(is_first[..., None], -math.inf)
     # Steps are small, and float16 lacks the range for their products with x.
     dtype = torch.float32 if x.dtype == torch.float16 else x.dtype
+    # PyTorch's convolution keeps each channel's tokens together, which our fastest scan refuses.
+    q, k, v = (
+        each.to(dtype, memory_format=torch.contiguous_format).contiguous()
+        for each in (C, B, x * step[..., None])
+    )
     with autocast.off(x.device):
         result = gla_attention(
-            C.to(dtype), B.to(dtype), (x * step[..., None]).to(dtype), gates, scale=1.0,
+            q, k, v, gates, scale=1.0,
             initial_state=None if initial_states is None else initial_states.mT,
             return_state=bool(return_final_states),
         )  # fmt: skip

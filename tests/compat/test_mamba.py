@@ -10,7 +10,7 @@ import transformers
 from transformers.models.mamba2 import modeling_mamba2
 
 from moda_dispatch.compat import mamba_chunk_scan_combined
-from tests.harness import DEVICE, OWN_BACKENDS
+from tests.harness import DEVICE, OWN_BACKENDS, needs_hopper
 
 plain = getattr(modeling_mamba2, "mamba2_chunk_scan", None)
 pytestmark = pytest.mark.skipif(plain is None, reason="needs a newer transformers")
@@ -150,3 +150,27 @@ def test_a_family_trains_and_generates_on_it(family):
     with mock.patch.object(module, "mamba2_chunk_scan", wraps=mamba_chunk_scan_combined) as spy:
         assert_close(results(), expected)
     assert spy.call_count >= 2
+
+
+@needs_hopper
+def test_a_model_of_the_usual_head_size_takes_the_scan_for_hopper():
+    from moda_backends.gla import launchers
+
+    torch.manual_seed(0)
+    sizes = SIZES | {"hidden_size": 256, "num_heads": 8, "n_groups": 2, "initializer_range": 0.05}
+    model = transformers.Mamba2ForCausalLM(transformers.Mamba2Config(**sizes)).to(DEVICE)
+    ids = torch.randint(50, (4, 1100), device=DEVICE)
+
+    def gradient(dtype):
+        loss = model.to(dtype)(ids, labels=ids, use_cache=False).loss
+        grads = torch.autograd.grad(loss, [*model.backbone.layers.parameters()])
+        return torch.cat([x.flatten() for x in grads]).float()
+
+    rounded, exact = gradient(torch.bfloat16), gradient(torch.float32)
+    with (
+        mock.patch.object(modeling_mamba2, "mamba2_chunk_scan", mamba_chunk_scan_combined),
+        mock.patch.object(launchers, "_scan", side_effect=AssertionError("not in Gluon")),
+        mock.patch.object(launchers.hopper, "backward", wraps=launchers.hopper.backward) as spy,
+    ):
+        assert (gradient(torch.bfloat16) - exact).norm() <= 2 * (rounded - exact).norm()
+    assert spy.called

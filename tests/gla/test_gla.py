@@ -241,7 +241,7 @@ def test_only_strong_channels_take_the_tree(name, strong, widths):
 
     with mock.patch.object(tree, name, wraps=getattr(tree, name)) as spy:
         run("triton", Case(tq=32, dim=128, v_dim=16, strong=tuple(strong)).arguments())
-    assert [int(call.args[0].shape[1]) for call in spy.call_args_list] == widths
+    assert [int(call.args[1].shape[1]) for call in spy.call_args_list] == widths
 
 
 @pytest.mark.kernels

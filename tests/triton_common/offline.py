@@ -18,6 +18,7 @@ from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia import compiler as nvidia
 
 from moda_backends.core.gpu import Gpu
+from moda_backends.gla import hopper as gla_hopper
 from moda_backends.gla import launchers as gla
 from moda_backends.gla.call import GLACall
 from moda_backends.hstu import launchers as hstu
@@ -117,6 +118,7 @@ def compiling_for(gpu):
         mock.patch.object(gla, "describe", lambda device: gpu),
         mock.patch.object(sequence, "suits_hopper", lambda call: False),  # `on_hopper` has those.
         mock.patch.object(hstu, "_suits_one_pass", lambda call, dout: False),
+        mock.patch.object(gla_hopper, "suits", lambda call, dout=None: False),
         refusing_clashes(),
     ):
         yield kernels
@@ -357,9 +359,6 @@ def usual_sizes():
         train_hstu(hstu_call(dim, torch.bfloat16))
     for gate_axes in (3, 4):
         train_gla(gla_call(128, torch.bfloat16, gate_axes))
-    mamba = gla_call(128, torch.bfloat16, 3)
-    shared, values = mamba.q[:, :, :1], gla_call(64, torch.bfloat16, 3).v
-    train_gla(mamba._replace(q=shared, k=shared, v=values))
 
 
 def on_hopper():
@@ -370,6 +369,11 @@ def on_hopper():
         hopper.backward(call, Upstream(out, lse, out, None))
     call = hstu_call(128, torch.bfloat16, targets=True)
     hstu.backward_in_one_pass(call, call.q)
+    for dim in (128, 256):  # These come nearest to the limit of shared memory.
+        call = gla_call(dim, torch.bfloat16, 3, states=True, offsets=index[0, :3].int())
+        call = call._replace(v=gla_call(128, torch.bfloat16, 3).v)
+        gla_hopper.forward(call, state := call.initial_state)
+        gla_hopper.backward(call, call.v, state, call.g, state)
 
 
 def held_in_registers():

@@ -63,6 +63,7 @@ def test_every_option_compiles(target):
     assert max(x["shared"] for x in kernels) <= SHARED_MEMORY[target]
     for_hopper = {"moda.hopper_depth.forward", "moda.hopper_depth.backward", "hstu.hopper.attend"}
     for_hopper |= {"moda.hopper_forward.forward", "triton_common.one_pass.backward"}
+    for_hopper.add("gla.hopper.scan")
     assert (for_hopper <= {x["name"] for x in kernels}) == (target == "sm90")
 
 

@@ -10,10 +10,12 @@ from unittest import mock
 import pytest
 import torch
 
+from moda_backends.gla import launchers as gla_launchers
 from moda_backends.hstu import launchers
 from moda_backends.moda import depth, eight_bit, hopper, overlap
 from moda_backends.moda.call import DepthGrads, Entry, Upstream
-from moda_dispatch import depth_attention, hstu_attention
+from moda_dispatch import depth_attention, gla_attention, hstu_attention
+from tests.gla import harness as gla
 from tests.harness import Case, Expected, needs_hopper, upstream_gradients, validated
 from tests.hstu import harness as hstu
 
@@ -86,6 +88,22 @@ def test_hstu_in_one_pass(dim):
     q, k, v, dout = (laid_out(x, draw, in_bulk=True) for x in (*call[:3], dout))
     grads = launchers.backward_in_one_pass(call._replace(q=q, k=k, v=v), dout)
     check_some(expected, dict(zip(("dq", "dk", "dv"), grads, strict=True)))
+
+
+@pytest.mark.parametrize("dim", [*range(40, 129, 8), 136, 192, 248])
+def test_gla(dim):
+    draw = random.Random(dim)
+    sizes = {"dim": dim, "v_dim": draw.randrange(8, 129, 8), "group": draw.choice((1, 2, 3, 6))}
+    sizes |= draw.choice(({"batch": 2}, {"cu": (0, 70, 70, 400)}))
+    args = gla.Case("head", tq=420, heads=6, **sizes).arguments()
+    call, expected = validated(args, gla_attention), gla.expected(args)
+    call = call._replace(**{x: laid_out(getattr(call, x), draw, in_bulk=True) for x in "qkv"})
+    call = call._replace(g=laid_out(call.g, draw), initial_state=laid_out(call.initial_state, draw))
+    with mock.patch.object(gla_launchers, "_scan", side_effect=AssertionError("not in Gluon")):
+        out, state = gla_launchers.forward(call)
+        dout, dstate = upstream_gradients([out, state], out.dtype)
+        grads = gla_launchers.backward(call, laid_out(dout, draw, True), laid_out(dstate, draw))
+    expected.check({"out": out, "state": state} | {f"d{name}": x for name, x in grads.items()})
 
 
 SEQUENCES = {

@@ -199,7 +199,10 @@ def test_a_launcher_that_uses_pytorch_always_runs(kernel, then, second):
 
 
 def attention(case, overlapped=False):
-    with mock.patch.object(overlap, "pays", return_value=overlapped):
+    with (
+        mock.patch.object(overlap, "pays", return_value=overlapped),
+        mock.patch.object(overlap, "SHORT", 0),  # or its launches depend on whether the GPU is idle
+    ):
         run("triton", case.arguments())
 
 
@@ -228,6 +231,7 @@ USUAL_CALLS = {
     "model": model,
     "after frozen layers": after_frozen_layers,
     "gla": lambda: gla.run("triton", gla.Case().arguments()),
+    "gla by heads": lambda: gla.run("triton", gla.Case("head", dim=64).arguments()),
     "hstu": lambda: hstu.run("triton", hstu.Case().arguments()),
 }
 

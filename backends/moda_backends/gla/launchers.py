@@ -7,16 +7,16 @@ from torch import Tensor
 
 from moda_backends.core.gpu import describe
 from moda_backends.core.tensors import ceil_div
+from moda_backends.gla import hopper
+from moda_backends.gla.arguments import gate_view, job_count, limits, state_view
 from moda_backends.gla.call import GLACall
 from moda_backends.gla.kernels import chunks, scan
 from moda_backends.gla.operator import chunks_of, empty_gated, work_dtype
 from moda_backends.gla.tiles import GLAKernel, GLATiles, chunk_size, gla_tiles
-from moda_backends.triton_common.bounds import Limits
 from moda_backends.triton_common.compiling import compiled_together
 from moda_backends.triton_common.launch import dense, partials, precision, summed, view
 from moda_backends.triton_common.launch_cache import cached, start
 from moda_backends.triton_common.tiles import MIN_TILE
-from moda_backends.triton_common.views import View
 
 
 def _tiles(kernel: GLAKernel, call: GLACall) -> GLATiles:
@@ -32,18 +32,6 @@ def _precision(dtype: torch.dtype) -> str | None:
     if dtype == torch.float16:
         return "ieee" if torch.version.hip else "tf32"
     return precision(dtype, 0)
-
-
-def _gate(g: Tensor | None) -> View | None:
-    return None if g is None else View._make((g, *(*g.stride(), 0)[:4], ()))
-
-
-def _state(state: Tensor | None) -> View | None:
-    """[N, H, K, V] as rows of K."""
-    if state is None:
-        return None
-    sequence, head, key, value = state.stride()
-    return View(state, sequence, value, head, key)
 
 
 def _launch(
@@ -63,11 +51,10 @@ def _launch(
 def _launch_by_chunk(name: Literal["prepare", "backward"], call: GLACall, *args: Any) -> None:
     # Here ptxas 12.8 leaves some wgmma descriptors unset, so these use Ampere's instructions.
     options = {"arch": "sm80"} if describe(call.q.device).capability == 90 else {}
-    offsets, usual = dense(call.cu_seqlens), _tiles(name, call)
-    args += (Limits(offsets, offsets, None, None),)
+    usual, args = _tiles(name, call), (*args, limits(call))
     runs = {chunks.MILD.value: usual}
     if call.per_channel:
-        runs[chunks.TILED.value] = usual._replace(registers=None)
+        runs[chunks.TILED.value] = _tiles("prepare_tiled", call) if name == "prepare" else usual
         runs[chunks.LISTED.value] = usual._replace(keys=MIN_TILE)
     for kind, tiles in runs.items():
         _launch(getattr(chunks, name), chunks_of(call), tiles, call, *args, KIND=kind, **options)
@@ -77,7 +64,7 @@ def _gated(call: GLACall) -> tuple[Tensor, ...]:
     if not call.per_channel:
         return ()
     gated = empty_gated(call)
-    args = (*map(view, (*gated, call.q, call.k)), _gate(call.g))
+    args = (*map(view, (*gated, call.q, call.k)), gate_view(call.g))
     _launch_by_chunk("prepare", call, *args)
     return gated
 
@@ -88,23 +75,17 @@ def _empty_masks(call: GLACall) -> Tensor:
     return call.q.new_empty(2 * (size.bit_length() - 1), size, size, dtype=work_dtype(call))
 
 
-def _jobs(call: GLACall, tiles: GLATiles) -> int:
-    """For each head and tile of K. The rows after the last offset count as a sequence."""
-    sequences = call.sequences + (call.cu_seqlens is not None)
-    return sequences * ceil_div(call.v.shape[3], tiles.values)
-
-
 def _scan(
     call: GLACall, tiles: GLATiles, gated: tuple[Tensor, ...], final: Tensor | None, *back: Any
 ) -> Tensor:
     """Returns the `partials` of out, or of dv if `back` is the kernel's `dout` to `dstates`."""
     q, k, weights, g = (
-        map(view, gated[:4]) if gated else (view(call.q), view(call.k), None, _gate(call.g))
+        map(view, gated[:4]) if gated else (view(call.q), view(call.k), None, gate_view(call.g))
     )
     key_tiles = ceil_div(call.q.shape[3], tiles.keys)
     parts = partials(call.v, key_tiles)
-    programs = _jobs(call, tiles) * key_tiles * (2 if back else 1)
-    args = (view(parts), q, k, view(call.v), _state(call.initial_state), _state(final))
+    programs = job_count(call, call.v.shape[3], tiles.values) * key_tiles * (2 if back else 1)
+    args = (view(parts), q, k, view(call.v), state_view(call.initial_state), state_view(final))
     rest = (*(back or (None,) * 5), g, weights, dense(call.cu_seqlens))
     _launch(scan.scan, programs, tiles, call, *args, *rest, GROUP=1 if gated else call.group or 1)
     return parts
@@ -112,9 +93,13 @@ def _scan(
 
 def _step(call: GLACall, out: Tensor, final: Tensor | None) -> None:
     tiles = _tiles("step", call)
-    tensors = (*map(view, (out, call.q, call.k, call.v)), _state(call.initial_state), _state(final))
-    args = (*tensors, _gate(call.g), dense(call.cu_seqlens))
-    _launch(scan.step, _jobs(call, tiles), tiles, call, *args)
+    tensors = (
+        *map(view, (out, call.q, call.k, call.v)),
+        state_view(call.initial_state),
+        state_view(final),
+    )
+    args = (*tensors, gate_view(call.g), dense(call.cu_seqlens))
+    _launch(scan.step, job_count(call, call.v.shape[3], tiles.values), tiles, call, *args)
 
 
 @cached
@@ -122,11 +107,13 @@ def _step(call: GLACall, out: Tensor, final: Tensor | None) -> None:
 def _forward(call: GLACall, keep: bool) -> tuple[Tensor, ...]:
     state = call.empty_state()
     final = state if call.return_state else None
-    if keep or not call.is_step:
-        gated = _gated(call)
-        return _scan(call, _tiles("scan", call), gated, final), state, *(gated if keep else ())
-    _step(call, out := call.v.new_empty(call.v.shape), final)
-    return out, state
+    if call.is_step and not keep:
+        _step(call, out := call.v.new_empty(call.v.shape), final)
+        return out, state
+    if hopper.suits(call):
+        return hopper.forward(call, final), state
+    gated = _gated(call)
+    return _scan(call, _tiles("scan", call), gated, final), state, *(gated if keep else ())
 
 
 def forward(call: GLACall, keep: bool = False) -> tuple[Tensor, ...]:
@@ -134,24 +121,34 @@ def forward(call: GLACall, keep: bool = False) -> tuple[Tensor, ...]:
     return summed(out, call.v), *rest
 
 
-@cached
-@compiled_together
-def _backward(call: GLACall, dout: Tensor, dfinal: Tensor | None, *gated: Tensor) -> dict[str, Any]:
+def _backward_by_chunk(
+    call: GLACall, dout: Tensor, dfinal: Tensor | None, dg: Tensor | None, dinitial: Tensor | None,
+    *gated: Tensor,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    """Returns dq and dk for each head of v, and the `partials` of dv."""
     gated = gated or _gated(call)
     heads, dim = call.v.shape[2], call.q.shape[3]
-    dq, dk = (call.q.new_empty(*call.v.shape[:3], dim) for _ in range(2))  # for each head of v
-    dg, dinitial = (
-        None if x is None else x.new_empty(x.shape) for x in (call.g, call.initial_state)
-    )
+    dq, dk = (call.q.new_empty(*call.v.shape[:3], dim) for _ in range(2))
     tiles = _tiles("scan_both_ways", call)
     shape = (chunks_of(call), call.v.shape[3], heads, dim)
     states, dstates = (view(dq.new_empty(shape, dtype=work_dtype(call))) for _ in range(2))
-    ends = _state(dinitial), _state(dfinal if call.return_state else None)
+    ends = state_view(dinitial), state_view(dfinal)
     dv = _scan(call, tiles, gated, None, view(dout), *ends, states, dstates)
 
-    args = (view(dq), view(dk), _gate(dg), *map(view, (call.q, call.k, call.v)), _gate(call.g))
+    args = view(dq), view(dk), gate_view(dg), *map(view, call[:3]), gate_view(call.g)
     of_channels = (*map(view, gated[3:]), _empty_masks(call)) if gated else (None,) * 3
     _launch_by_chunk("backward", call, *args, view(dout), states, dstates, *of_channels)
+    return dq, dk, dv
+
+
+@cached
+@compiled_together
+def _backward(call: GLACall, dout: Tensor, dfinal: Tensor | None, *gated: Tensor) -> dict[str, Any]:
+    dg, dinitial = (
+        None if x is None else x.new_empty(x.shape) for x in (call.g, call.initial_state)
+    )
+    way = hopper.backward if hopper.suits(call, dout) else _backward_by_chunk
+    dq, dk, dv = way(call, dout, dfinal if call.return_state else None, dg, dinitial, *gated)
     return {"q": dq, "k": dk, "v": dv, "g": dg, "initial_state": dinitial}
 
 

@@ -9,7 +9,7 @@ from moda_backends.core.gpu import Gpu
 from moda_backends.core.tensors import power_of_two
 from moda_backends.triton_common.tiles import MIN_TILE
 
-GLAKernel = Literal["prepare", "scan", "scan_both_ways", "backward", "step"]
+GLAKernel = Literal["prepare", "prepare_tiled", "scan", "scan_both_ways", "backward", "step"]
 
 
 class GLATiles(NamedTuple):
@@ -24,6 +24,7 @@ _CHANNELS = 32  # `prepare` sorts channels into kinds by the tile, so `backward`
 # For bfloat16, with a gate for each channel or not.
 _GLA_HOPPER: dict[tuple[GLAKernel, bool], GLATiles] = {
     ("prepare", True): GLATiles(_CHANNELS, 64, 4, 1, 168),
+    ("prepare_tiled", True): GLATiles(_CHANNELS, 64, 4, 1, 128),
     ("scan", True): GLATiles(128, 64, 4, 3),
     ("scan", False): GLATiles(128, 64, 4, 3),
     ("scan_both_ways", True): GLATiles(128, 64, 4, 2),
@@ -51,3 +52,12 @@ def gla_tiles(
         channels = 64 if kernel.startswith("scan") else _CHANNELS
         tiles = GLATiles(channels, 64 if bfloat16 else 32, 4, 2)
     return tiles._replace(keys=min(tiles.keys, keys), values=min(tiles.values, values))
+
+
+@functools.cache
+def hopper_tiles(width: int, for_gates: bool, reverse: bool) -> tuple[int, int, int]:
+    """Stages, readers and mean registers. A second reader pays only if it leaves three stages."""
+    wide, narrow, decays, room = 128 * width, 128 * 64, 1280, 230_000  # bytes of shared memory
+    stage = (2 + (for_gates and reverse)) * wide + (1 + for_gates) * narrow + decays
+    with_one, with_two = (min(4, (room - x * (wide + narrow)) // stage) for x in (1, 2))
+    return (with_two, 2, 128) if with_two >= 3 else (with_one, 1, 168)

@@ -49,11 +49,12 @@ def flat(tile: Shared) -> Shared:
 
 @gluon.jit
 def corner(
-    rows: Rows, batch: gl.tensor, head: gl.tensor, token: gl.tensor, end: gl.tensor
-) -> gl.tuple:
+    rows: Rows, batch: gl.tensor, head: gl.tensor, token: gl.tensor, end: gl.tensor,
+    column: gl.tensor = 0,
+) -> gl.tuple:  # fmt: skip
     """Of the tile from `token`. From `end` on, a copy reads zeros or writes nothing."""
     last = batch * rows.sample + end * (rows.tiles.strides[3].to(gl.uint64) // UNIT).to(gl.int32)
-    return gl.to_tensor(FAR), last, head, FAR - end + gl.minimum(token, end), gl.to_tensor(0)
+    return gl.to_tensor(FAR), last, head, FAR - end + gl.minimum(token, end), gl.to_tensor(column)
 
 
 @gluon.jit
@@ -99,3 +100,9 @@ def described_slots(tensor: Tensor, live: int, slots: int, tokens: int, width: i
     batch, *strides, head, _ = tensor.stride()
     tiles = _ragged(tensor, live, strides, (slots, tokens, width))
     return Slots(tiles, batch // UNIT.value, head // UNIT.value)
+
+
+def unswizzled(tensor: Tensor, *block: int) -> TensorDescriptor:
+    """Plain tiles of a float32 tensor."""
+    layout = gl.NVMMASharedLayout(swizzle_byte_width=0, element_bitwidth=32, rank=len(block))
+    return TensorDescriptor(tensor, [*tensor.shape], [*tensor.stride()], [*block], layout)

@@ -4,13 +4,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from moda_backends.core.gpu import describe
 from moda_backends.core.tensors import ceil_div
 from moda_backends.triton_common import one_pass, sums
-from moda_backends.triton_common.bulk import described
+from moda_backends.triton_common.bulk import described, unswizzled
 from moda_backends.triton_common.launch import constants, view
 from moda_backends.triton_common.launch_cache import start
 from moda_backends.triton_common.tiles import width
@@ -38,11 +36,6 @@ def queue(
     units, sms = batch * heads, describe(like.device).sms
     together = min(ceil_div(2 * sms * (sequences or 1), tiles), units)
     return min(tiles * units, sms), (tiles, units, heads, together)
-
-
-def _unswizzled(tensor: Tensor, *block: int) -> TensorDescriptor:
-    layout = gl.NVMMASharedLayout(swizzle_byte_width=0, element_bitwidth=32, rank=len(block))
-    return TensorDescriptor(tensor, [*tensor.shape], [*tensor.stride()], [*block], layout)
 
 
 class Backward(NamedTuple):
@@ -92,7 +85,7 @@ class Backward(NamedTuple):
         start(
             kernel, programs, *described(q, 1, step, wide), *described(k, 1, KEYS, wide),
             *described(v, 1, KEYS, wide), *described(dout, 1, step, wide),
-            None if terms is None else _unswizzled(terms, step), _unswizzled(total, 16, 256),
+            None if terms is None else unswizzled(terms, step), unswizzled(total, 16, 256),
             *(None if group > 1 else view(x) for x in (dk, dv)), plan, *jobs, group, q_tiles,
             k_tiles, self.key_sums, *scales, extra, config, maxnreg=168,
         )  # fmt: skip

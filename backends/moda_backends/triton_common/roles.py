@@ -97,13 +97,12 @@ def barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> Shared:
 
 @gluon.jit
 def ring(STAGES: gl.constexpr, CONSUMERS: gl.constexpr) -> Ring:
-    gl.static_assert(STAGES & (STAGES - 1) == 0)
     return Ring(barriers(STAGES, 1), barriers(STAGES, CONSUMERS))
 
 
 @gluon.jit
 def stage(ring: Ring, used: gl.tensor) -> gl.tensor:
-    return used & (ring.filled.shape[0] - 1)
+    return (used.to(gl.uint32) % ring.filled.shape[0]).to(gl.int32)
 
 
 @gluon.jit

@@ -9,11 +9,10 @@ import triton.language as tl
 
 from moda_backends.gla.kernels import gates, tree
 from moda_backends.gla.kernels.gates import operand, product
-from moda_backends.gla.kernels.places import Rows, chunk_of_program, load, shared_by, store
+from moda_backends.gla.kernels.places import SIZES, Rows, chunk_of_program, load, shared_by, store
 from moda_backends.triton_common.bounds import Limits
-from moda_backends.triton_common.views import View, padded, row_pointers
+from moda_backends.triton_common.views import View, padded
 
-_SIZES = ["sequences", "tokens", "heads"]
 # A tile of neighbouring channels whose gates are mostly strong is TILED, and goes through the tree
 # whole. In the other tiles, the MILD run leaves junk in the strong channels, which are then LISTED:
 # gathered from all over the head, at twice the cost for each.
@@ -40,7 +39,7 @@ def _tile(chosen: tl.tensor, first: tl.tensor, KEYS: tl.constexpr, KIND: tl.cons
         return tl.sum((reached <= first).to(tl.int32)) // KEYS * KEYS
 
 
-@triton.jit(do_not_specialize=_SIZES)
+@triton.jit(do_not_specialize=SIZES)
 def prepare(
     readers: View,
     writers: View,
@@ -81,9 +80,9 @@ def prepare(
         keys = load(k, shared_by(chunk, GROUP), channels, DIM, KEYS, KIND == LISTED)
         logs = gates.finite(load(g, chunk, channels, DIM, KEYS, KIND == LISTED))
         if KIND != MILD:
-            more, reading, writing = tree.forward(queries, keys, logs, PRECISION, CHUNK)
-            pairs += more * scale
-            store(readers, chunk, channels, reading * scale, DIM, KIND == LISTED)
+            given = pairs, queries, keys, logs, scale
+            pairs, reading, writing = tree.forward(*given, PRECISION, CHUNK)
+            store(readers, chunk, channels, reading, DIM, KIND == LISTED)
             store(writers, chunk, channels, writing, DIM, KIND == LISTED)
         else:
             half, is_mild = gates.half_of_total(logs), gates.are_mild(logs, PRECISION)
@@ -159,7 +158,7 @@ def _under_mild_gates(
     return dqueries * tl.exp2(centred), dkeys * tl.exp2(-centred), dlogs + everywhere
 
 
-@triton.jit(do_not_specialize=_SIZES)
+@triton.jit(do_not_specialize=SIZES)
 def backward(
     dq: View,
     dk: View,
@@ -212,10 +211,7 @@ def backward(
         is_pair = chunk.index[None, :] <= chunk.index[:, None]
         dpairs = tl.where(is_pair, dpairs, tl.trans(dpairs) if KIND != MILD else 0.0)
     else:
-        logs = tl.zeros([CHUNK], tl.float32)
-        if g is not None:
-            rows = row_pointers(g, chunk.batch, chunk.index, chunk.head)
-            logs = tl.load(rows, mask=chunk.live, other=0.0)
+        logs = gates.of_head(g, chunk)
         decays = gates.head_decays(logs)
         dpairs = gates.decayed(dpairs, decays, True)
         from_here, everywhere = tl.zeros([CHUNK], tl.float32), 0.0
@@ -250,6 +246,4 @@ def backward(
         store(dk, chunk, channels, dkeys, DIM, KIND == LISTED)
 
     if kinds is None and g is not None:
-        dlogs = tl.cumsum(from_here, 0, reverse=True) + everywhere
-        dlogs = tl.where(logs < gates.RESET, 0.0, dlogs).to(dg.base.dtype.element_ty)
-        tl.store(row_pointers(dg, chunk.batch, chunk.index, chunk.head), dlogs, mask=chunk.owned)
+        gates.store_head_gradient(dg, chunk, logs, from_here, everywhere)

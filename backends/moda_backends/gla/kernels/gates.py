@@ -5,7 +5,9 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from moda_backends.gla.kernels.places import Rows
 from moda_backends.triton_common.softmax import LOG2_E
+from moda_backends.triton_common.views import View, row_pointers
 
 RESET = tl.constexpr(-8192.0)  # Lower gates forget as completely, and -inf would spoil the sums.
 
@@ -35,6 +37,24 @@ def product(
 def finite(gates: tl.tensor) -> tl.tensor:
     gates = gates if gates.dtype == tl.bfloat16 else gates.to(tl.float32)
     return tl.where(gates < RESET, RESET, gates).to(gates.dtype)
+
+
+@triton.jit
+def of_head(g: View, chunk: Rows) -> tl.tensor:
+    if g is None:
+        return tl.zeros(chunk.index.shape, tl.float32)
+    else:
+        return tl.load(row_pointers(g, chunk.batch, chunk.index, chunk.head), chunk.live, 0.0)
+
+
+@triton.jit
+def store_head_gradient(
+    dg: View, chunk: Rows, gates: tl.tensor, from_here: tl.tensor, everywhere: tl.tensor
+) -> None:
+    """A token's term in `from_here` counts for its own gate and the earlier ones."""
+    total = tl.where(gates < RESET, 0.0, tl.cumsum(from_here, 0, reverse=True) + everywhere)
+    cells = row_pointers(dg, chunk.batch, chunk.index, chunk.head)
+    tl.store(cells, total.to(dg.base.dtype.element_ty), chunk.owned)
 
 
 class HeadDecays(NamedTuple):

@@ -1,12 +1,14 @@
-"""Where a program works: its chunk, and a tile of channels that are neighbours or are LISTED."""
+"""Where a program works: its sequence or chunk, and channels that are neighbours or are LISTED."""
 
 from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
-from moda_backends.triton_common.bounds import Limits, locate
+from moda_backends.triton_common.bounds import Limits, locate, packed_rows
 from moda_backends.triton_common.views import View, load_block, offset, row_pointers, store_block
+
+SIZES = ["sequences", "tokens", "heads"]  # No kernel is compiled anew for these.
 
 
 class Rows(NamedTuple):
@@ -17,6 +19,66 @@ class Rows(NamedTuple):
     head: Any
     live: Any
     owned: Any
+
+
+class Job(NamedTuple):
+    """A tile of one head's state, through one sequence."""
+
+    sequence: Any
+    exists: Any  # The rows after the last offset get zeros from a job of their own.
+    batch: Any
+    out_batch: Any
+    head: Any
+    first_key: Any
+    first_value: Any
+    begin: Any
+    end: Any
+    owned_end: Any
+    first_chunk: Any
+
+
+@triton.jit
+def job_of(
+    program: tl.tensor,
+    offsets: tl.tensor,
+    sequences: tl.tensor,
+    tokens: tl.tensor,
+    heads: tl.tensor,
+    DIM: tl.constexpr,
+    V_DIM: tl.constexpr,
+    CHUNK: tl.constexpr,
+    KEYS: tl.constexpr,
+    VALUES: tl.constexpr,
+) -> Job:
+    KEY_TILES: tl.constexpr = (DIM + KEYS - 1) // KEYS
+    VALUE_TILES: tl.constexpr = (V_DIM + VALUES - 1) // VALUES
+    key_tile, value_tile = program // VALUE_TILES % KEY_TILES, program % VALUE_TILES
+    head = program // (VALUE_TILES * KEY_TILES) % heads
+    sequence = program // (VALUE_TILES * KEY_TILES) // heads
+    if offsets is None:
+        batch, out_batch = sequence, key_tile * sequences + sequence
+        begin, end = 0 * tokens, tokens
+        first_chunk = sequence * tl.cdiv(tokens, CHUNK)
+    else:
+        batch, out_batch = 0 * sequence, key_tile
+        begin, end = packed_rows(offsets, sequence, sequences)
+        first_chunk = begin // CHUNK + sequence  # as `bounds.locate` counts them
+    exists = sequence < sequences
+    owned_end, first_key = tl.where(exists, end, tokens), key_tile * KEYS
+    first_value = value_tile * VALUES
+    return Job(
+        sequence,
+        exists,
+        batch,
+        out_batch,
+        head,
+        first_key,
+        first_value,
+        begin,
+        end,
+        owned_end,
+        first_chunk,
+    )
 
 
 @triton.jit

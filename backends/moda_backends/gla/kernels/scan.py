@@ -4,14 +4,12 @@ The state's gradient obeys the same recurrence backwards, with q and k swapped a
 States are held as [V, K], so that they stay in registers as the left side of a product.
 """
 
-from typing import Any, NamedTuple
-
 import triton
 import triton.language as tl
 
 from moda_backends.gla.kernels import gates
 from moda_backends.gla.kernels.gates import product
-from moda_backends.triton_common.bounds import packed_rows
+from moda_backends.gla.kernels.places import SIZES, Job, job_of
 from moda_backends.triton_common.softmax import LOG2_E
 from moda_backends.triton_common.views import (
     View,
@@ -23,68 +21,10 @@ from moda_backends.triton_common.views import (
 )
 
 
-class _Job(NamedTuple):
-    sequence: Any
-    exists: Any  # The rows after the last offset get zeros from a job of their own.
-    batch: Any
-    out_batch: Any
-    head: Any
-    first_key: Any
-    first_value: Any
-    begin: Any
-    end: Any
-    owned_end: Any
-    first_chunk: Any
-
-
-@triton.jit
-def _job(
-    program: tl.tensor,
-    offsets: tl.tensor,
-    sequences: tl.tensor,
-    tokens: tl.tensor,
-    heads: tl.tensor,
-    DIM: tl.constexpr,
-    V_DIM: tl.constexpr,
-    CHUNK: tl.constexpr,
-    KEYS: tl.constexpr,
-    VALUES: tl.constexpr,
-) -> _Job:
-    KEY_TILES: tl.constexpr = (DIM + KEYS - 1) // KEYS
-    VALUE_TILES: tl.constexpr = (V_DIM + VALUES - 1) // VALUES
-    key_tile, value_tile = program // VALUE_TILES % KEY_TILES, program % VALUE_TILES
-    head = program // (VALUE_TILES * KEY_TILES) % heads
-    sequence = program // (VALUE_TILES * KEY_TILES) // heads
-    if offsets is None:
-        batch, out_batch = sequence, key_tile * sequences + sequence
-        begin, end = tl.zeros_like(tokens), tokens
-        first_chunk = sequence * tl.cdiv(tokens, CHUNK)
-    else:
-        batch, out_batch = tl.zeros_like(sequence), key_tile
-        begin, end = packed_rows(offsets, sequence, sequences)
-        first_chunk = begin // CHUNK + sequence  # as `bounds.locate` counts them
-    exists = sequence < sequences
-    owned_end, first_key = tl.where(exists, end, tokens), key_tile * KEYS
-    first_value = value_tile * VALUES
-    return _Job(
-        sequence,
-        exists,
-        batch,
-        out_batch,
-        head,
-        first_key,
-        first_value,
-        begin,
-        end,
-        owned_end,
-        first_chunk,
-    )
-
-
 @triton.jit
 def _first_state(
     states: View,
-    job: _Job,
+    job: Job,
     DIM: tl.constexpr,
     V_DIM: tl.constexpr,
     KEYS: tl.constexpr,
@@ -101,7 +41,7 @@ def _first_state(
 
 @triton.jit
 def _store_last_state(
-    states: View, job: _Job, state: tl.tensor, DIM: tl.constexpr, V_DIM: tl.constexpr
+    states: View, job: Job, state: tl.tensor, DIM: tl.constexpr, V_DIM: tl.constexpr
 ) -> None:
     if states is not None:
         value = job.first_value + tl.arange(0, state.shape[0])
@@ -112,7 +52,7 @@ def _store_last_state(
 @triton.jit
 def _gate(
     g: View,
-    job: _Job,
+    job: Job,
     chunk: tl.tensor,
     chunks: tl.tensor,
     DIM: tl.constexpr,
@@ -146,7 +86,7 @@ def _carry(
     states_met: View,
     g: View,
     weights: View,
-    job: _Job,
+    job: Job,
     scale: tl.tensor,
     DIM: tl.constexpr,
     V_DIM: tl.constexpr,
@@ -208,7 +148,7 @@ def _carry(
     _store_last_state(last_state, job, state, DIM, V_DIM)
 
 
-@triton.jit(do_not_specialize=["sequences", "tokens", "heads"])
+@triton.jit(do_not_specialize=SIZES)
 def scan(
     result: View,
     q: View,
@@ -244,7 +184,7 @@ def scan(
     """
     each_way = tl.num_programs(0) if dout is None else tl.num_programs(0) // 2
     program = tl.program_id(0) % each_way
-    job = _job(program, offsets, sequences, tokens, heads, DIM, V_DIM, CHUNK, KEYS, VALUES)
+    job = job_of(program, offsets, sequences, tokens, heads, DIM, V_DIM, CHUNK, KEYS, VALUES)
     if dout is None:
         _carry(
             result, q, k, v, initial, final, None, g, weights, job, scale,
@@ -264,14 +204,14 @@ def scan(
 
 @triton.jit
 def _row(
-    view: View, job: _Job, token: tl.tensor, columns: tl.tensor, DIM: tl.constexpr,
+    view: View, job: Job, token: tl.tensor, columns: tl.tensor, DIM: tl.constexpr,
     GROUP: tl.constexpr = 1,
 ) -> tl.tensor:  # fmt: skip
     cells = row_pointers(view, job.batch, token, job.head // GROUP) + offset(columns, view.dim)
     return tl.load(cells, mask=only_if(columns < DIM, token < job.end), other=0.0).to(tl.float32)
 
 
-@triton.jit(do_not_specialize=["sequences", "tokens", "heads"])
+@triton.jit(do_not_specialize=SIZES)
 def step(
     result: View,
     q: View,
@@ -296,7 +236,8 @@ def step(
     """The recurrence itself, a token at a time: the host cannot tell that each packed sequence has
     only one. A tile holds all of K. A gate for each head comes with a `dim` stride of 0.
     """
-    job = _job(tl.program_id(0), offsets, sequences, tokens, heads, DIM, V_DIM, CHUNK, KEYS, VALUES)
+    program = tl.program_id(0)
+    job = job_of(program, offsets, sequences, tokens, heads, DIM, V_DIM, CHUNK, KEYS, VALUES)
     state = _first_state(first_state, job, DIM, V_DIM, KEYS, VALUES)
     key, value = tl.arange(0, KEYS), job.first_value + tl.arange(0, VALUES)
     for token in range(job.begin, job.owned_end):

@@ -19,29 +19,32 @@ def _levels(tokens: int) -> int:
 
 @triton.jit
 def forward(
+    pairs: tl.tensor,
     queries: tl.tensor,
     keys: tl.tensor,
     logs: tl.tensor,
+    scale: tl.tensor,
     PRECISION: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The pairs' weights, with junk above the diagonal; q decayed from the chunk's start; and k
-    decayed to its end.
+    """Adds these channels' weights to `pairs`, and junk above its diagonal. Also returns q, scaled
+    and decayed from the chunk's start, and k decayed to its end.
     """
     row, column = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
-    pairs = product(queries, tl.trans(keys), None, PRECISION)
-    # Each token's decays: from its block's start through it, from there to the end, and across.
-    into = tl.exp2(logs.to(tl.float32) * LOG2_E)
-    out_of, across = tl.full(logs.shape, 1.0, tl.float32), into
+    own = product(queries, tl.trans(keys), None, PRECISION) * scale
+    pairs = tl.where(row == column, pairs + own, pairs)
+    across = tl.exp2(logs.to(tl.float32) * LOG2_E)  # each token's block
+    reading, writing = queries * across * scale, keys.to(tl.float32)
     for level in tl.range(_levels(CHUNK), num_stages=1, disable_licm=True, loop_unroll_factor=1):
-        size = 1 << level
-        more = product(queries * into, tl.trans(keys * out_of), None, PRECISION)
-        pairs = tl.where((row ^ column) >= size, more, pairs)
-        other = tl.gather(across, tl.broadcast_to(row ^ size, logs.shape), 0)
-        is_late = (row & size) != 0
-        into = tl.where(is_late, into * other, into)
-        out_of, across = tl.where(is_late, out_of, out_of * other), across * other
-    return pairs, queries * into, keys * out_of
+        other = tl.gather(across, tl.broadcast_to(row ^ (1 << level), logs.shape), 0)
+        is_late = (row >> level) & 1 != 0
+        # At one level a token is either a query or a key, so one tile serves as both.
+        decayed = operand(tl.where(is_late, reading, writing), PRECISION)
+        more = product(decayed, tl.trans(decayed), None, PRECISION)
+        pairs = tl.where((row >> level) ^ 1 == column >> level, pairs + more, pairs)
+        reading = tl.where(is_late, reading * other, reading)
+        writing, across = tl.where(is_late, writing, writing * other), across * other
+    return pairs, reading, writing
 
 
 @triton.jit
