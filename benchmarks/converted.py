@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import functools
 import gc
 from collections.abc import Callable
 from typing import Any
@@ -86,9 +85,15 @@ def checked_trainers(stock: Any, text: Tensor, compiled: bool) -> dict[str, Trai
     return field | {"add_depth": ours}
 
 
-def measure(stock: Any, text: Tensor, compiled: bool) -> dict[str, Any]:
+def measure(transformers: Any, compiled: bool) -> dict[str, Any]:
+    """On a new model, so that the check does not depend on how many steps were timed before."""
     torch.compiler.reset()
     gc.collect()
+    torch.manual_seed(0)
+    config = transformers.Qwen3Config(**QWEN3_1_7B)
+    with torch.device("cuda"):
+        stock = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        text = torch.randint(config.vocab_size, (BATCH, TOKENS))
     field = checked_trainers(stock, text, compiled)
     for trainer in field.values():
         trainer.step()
@@ -100,10 +105,4 @@ def measure(stock: Any, text: Tensor, compiled: bool) -> dict[str, Any]:
 def run() -> dict[str, Any]:
     if not (transformers := contenders.peer("transformers")):
         return {"skipped": "it needs transformers"}
-    torch.manual_seed(0)
-    config = transformers.Qwen3Config(**QWEN3_1_7B)
-    with torch.device("cuda"):
-        stock = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-        text = torch.randint(config.vocab_size, (BATCH, TOKENS))
-    timed = functools.partial(measure, stock, text)
-    return {"eager": timed(compiled=False), "compiled": timed(compiled=True)}
+    return {"eager": measure(transformers, False), "compiled": measure(transformers, True)}

@@ -1,6 +1,7 @@
 """What a call costs besides its time: memory, compilation and the host."""
 
 import functools
+import gc
 import os
 import subprocess
 import sys
@@ -17,6 +18,7 @@ from moda_dispatch import checks, moda, moda_attention
 
 
 def _extra_memory(contender: contenders.Contender) -> float:
+    gc.collect()  # Tensors that were freed midway would count against the peak.
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     results = sum(x.nbytes for x in contender.train())

@@ -13,6 +13,8 @@ if not torch.cuda.is_available():
     interpreter.enable()
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
+# On a GPU, transformers would download kernels for each model that it loads.
+os.environ["USE_HUB_KERNELS"] = "NO"
 
 pytest.register_assert_rewrite("tests.harness")
 settings.register_profile(
@@ -76,10 +78,12 @@ def overlapping(monkeypatch):
 
 @pytest.fixture
 def at_any_length(monkeypatch):
-    """Even the shortest call takes the sequence kernels for Hopper, and a backward of one pass."""
+    """Even the shortest call takes the kernels for Hopper, and a backward of one pass."""
+    from moda_backends.gla import tiles as gla
     from moda_backends.hstu import tiles as hstu
     from moda_backends.moda import tiles
 
+    monkeypatch.setattr(gla, "LEAST_FOR_HOPPER", 0)
     for least in (tiles.LEAST_FOR_HOPPER, tiles.LEAST_FOR_ONE_PASS, hstu.LEAST_FOR_ONE_PASS):
         for width in least:
             monkeypatch.setitem(least, width, 0)

@@ -1,4 +1,4 @@
-"""The scan for Hopper. Gluon has no interpreter, so only the kernels around it run without one."""
+"""The scan for Hopper. Gluon has no interpreter, so these need that GPU."""
 
 import math
 from dataclasses import replace
@@ -9,9 +9,9 @@ import torch
 
 from moda_backends.gla import hopper, launchers
 from moda_dispatch import gla_attention
-from tests.gla.harness import Case, check
+from tests.gla.harness import Case, check, run
 from tests.gla.test_gla import CASES, GATES
-from tests.harness import needs_hopper
+from tests.harness import cast, needs_hopper
 
 pytestmark = [pytest.mark.kernels, needs_hopper]
 WIDE = Case("head", tq=450, dim=128, v_dim=72)  # Its chunks go round every ring of buffers.
@@ -20,7 +20,7 @@ EDGES += ["one head of q and k, packed", "S4 empty sequences", "G3 unused rows"]
 
 
 @pytest.fixture
-def only_on_hopper():
+def only_on_hopper(at_any_length):
     with mock.patch.object(launchers, "_scan", side_effect=AssertionError("not in Gluon")):
         yield
 
@@ -46,7 +46,7 @@ def test_head_sizes(gate, dim, v_dim, deterministic, only_on_hopper):
     check("triton", replace(case, tq=700, cu=(0, 1, 65, 65, 129, 640)))
 
 
-def test_values_too_wide_for_its_backward():
+def test_values_too_wide_for_its_backward(at_any_length):
     with mock.patch.object(hopper, "forward", wraps=hopper.forward) as forward:
         check("triton", replace(WIDE, v_dim=320))
     assert forward.called
@@ -61,3 +61,14 @@ def test_a_nan_stays_in_its_sequence(only_on_hopper):
     assert out[:, 100:200].isnan().all()
     out[:, 100:200], state[1] = clean[0][:, 100:200], clean[1][1]
     assert torch.equal(out, clean[0]) and torch.equal(state, clean[1])
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_long_call_takes_it_unasked(compiled):
+    args = replace(WIDE, batch=2, tq=2100, heads=4, group=4).arguments()
+    exact = run("torch", cast(args, torch.float64))
+    operator = torch.compile(gla_attention, fullgraph=True) if compiled else gla_attention
+    with mock.patch.object(launchers, "_scan", side_effect=AssertionError("not in Gluon")):
+        results = run("auto", args, operator)
+    for name, value in exact.items():
+        assert (results[name] - value).norm() < torch.finfo(torch.bfloat16).eps * value.norm()

@@ -134,6 +134,7 @@ def test_saving_and_loading(family, tmp_path):
             kind.from_pretrained(tmp_path, attn_implementation="sdpa")
 
 
+@pytest.mark.skipif("qwen3_5" not in OPTIONS, reason="fla is installed")
 def test_the_language_model_that_an_auto_class_takes_out_keeps_its_depth(tmp_path):
     (model := pair("qwen3_5")[0]).save_pretrained(tmp_path)
     alone = transformers.AutoModelForCausalLM.from_pretrained(tmp_path).to(DEVICE)

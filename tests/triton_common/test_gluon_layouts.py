@@ -91,7 +91,7 @@ def test_hstu_in_one_pass(dim):
 
 
 @pytest.mark.parametrize("dim", [*range(40, 129, 8), 136, 192, 248])
-def test_gla(dim):
+def test_gla(dim, at_any_length):
     draw = random.Random(dim)
     sizes = {"dim": dim, "v_dim": draw.randrange(8, 129, 8), "group": draw.choice((1, 2, 3, 6))}
     sizes |= draw.choice(({"batch": 2}, {"cu": (0, 70, 70, 400)}))

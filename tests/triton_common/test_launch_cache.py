@@ -231,7 +231,9 @@ USUAL_CALLS = {
     "model": model,
     "after frozen layers": after_frozen_layers,
     "gla": lambda: gla.run("triton", gla.Case().arguments()),
-    "gla by heads": lambda: gla.run("triton", gla.Case("head", dim=64).arguments()),
+    "gla by heads": lambda: gla.run(
+        "triton", gla.Case("head", tq=4096 if ON_GPU else 9, dim=64).arguments()
+    ),
     "hstu": lambda: hstu.run("triton", hstu.Case().arguments()),
 }
 

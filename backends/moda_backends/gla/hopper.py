@@ -7,12 +7,12 @@ from torch import Tensor
 
 from moda_backends.core.gpu import describe
 from moda_backends.core.tensors import ceil_div
+from moda_backends.gla import tiles
 from moda_backends.gla.arguments import gate_view, job_count, limits, state_view
 from moda_backends.gla.call import GLACall
 from moda_backends.gla.kernels import heads as by_head
 from moda_backends.gla.kernels import hopper as kernels
 from moda_backends.gla.operator import chunks_of
-from moda_backends.gla.tiles import hopper_tiles
 from moda_backends.triton_common.bulk import described, unswizzled
 from moda_backends.triton_common.launch import constants, dense, suits_bulk_copies
 from moda_backends.triton_common.launch_cache import start
@@ -27,18 +27,20 @@ _WIDEST, _WIDEST_FOR_GATES = 256, 128  # queries and keys that fit in shared mem
 
 def suits(call: GLACall, dout: Tensor | None = None) -> bool:
     """For the forward or, given `dout`, for the backward."""
-    q, k, v, g = call[:4]
+    (q, k, v, g, *_), (batch, tokens, heads, v_dim), dim = call, call.v.shape, call.q.shape[3]
     if q.dtype != torch.bfloat16 or call.per_channel or describe(q.device).capability != 90:
         return False
-    dim, v_dim = q.shape[3], v.shape[3]
-    fits = dim <= _WIDEST and (
-        dout is None or v_dim <= (_WIDEST if g is None else _WIDEST_FOR_GATES)
+    widest_v = _WIDEST if g is None else _WIDEST_FOR_GATES
+    return (
+        batch * tokens * max(heads, 16) >= tiles.LEAST_FOR_HOPPER
+        and 32 < max(dim, v_dim)
+        and dim <= _WIDEST
+        and (dout is None or v_dim <= widest_v)
+        and dim % 8 == v_dim % 8 == 0
+        and _head_chunks(call) * width(dim) * width(v_dim) < 2**34  # what bulk copies reach
+        and has_known_gluon()
+        and all(x is None or suits_bulk_copies(x) for x in (q, k, v, dout))
     )
-    # A bulk copy reaches 2^34 elements, and the states are the largest tensor.
-    fits &= _head_chunks(call) * width(dim) * width(v_dim) < 2**34
-    fits &= dim % 8 == 0 and v_dim % 8 == 0 and max(dim, v_dim) > 32
-    tensors = (q, k, v) if dout is None else (q, k, v, dout)
-    return fits and has_known_gluon() and all(map(suits_bulk_copies, tensors))
 
 
 def _head_chunks(call: GLACall) -> int:
@@ -69,7 +71,7 @@ def _scan(
     for tensor, columns in zip(tensors, (_CHUNK, wide, wide, _CHUNK, _CHUNK, wide), strict=False):
         args += described(tensor, 1, _CHUNK, columns)
     args += for_gates[2:] or [None] * 5
-    stages, readers, registers = hopper_tiles(wide, bool(for_gates), reverse)
+    stages, readers, registers = tiles.hopper_tiles(wide, bool(for_gates), reverse)
     start(
         kernels.scan, job_count(call, v_dim, _CHUNK) * heads, *args, unswizzled(decays, _CHUNK),
         first, last, dense(call.cu_seqlens), *_sizes(call), heads // keys.shape[2],
@@ -89,16 +91,16 @@ def backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Returns dq and dk for each head of v, and dv."""
     (q, k, v, g, initial, *_), decays, count = call, _decays(call), _head_chunks(call)
-    tiles = ceil_div(q.shape[3], _CHUNK)
+    parts = ceil_div(q.shape[3], _CHUNK)
     of_dq = of_dk = ()  # type: tuple[Tensor, ...]
     if g is not None:
         met = q.new_empty(count, q.shape[3], 1, v.shape[3])
-        shares = decays.new_empty(count * tiles * by_head.SHARES.value * _CHUNK)
+        shares = decays.new_empty(count * parts * by_head.SHARES.value * _CHUNK)
         of_dq, of_dk = (q, met, shares), (k, met, shares)
     dq = _scan(call, decays, dout, v, k, False, state_view(initial, by_keys=True), None, of_dq)
     dk = _scan(call, decays, v, dout, q, True, state_view(dfinal, by_keys=True), None, of_dk)
     dv = _scan(call, decays, k, q, dout, True, state_view(dfinal), state_view(dinitial))
     if g is not None:
-        args = gate_view(dg), gate_view(g), shares, limits(call), *_sizes(call), tiles, _CHUNK
+        args = gate_view(dg), gate_view(g), shares, limits(call), *_sizes(call), parts, _CHUNK
         start(by_head.sum_shares, count, *args, num_warps=1)
     return dq, dk, dv

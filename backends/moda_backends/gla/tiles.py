@@ -32,6 +32,9 @@ _GLA_HOPPER: dict[tuple[GLAKernel, bool], GLATiles] = {
     ("backward", True): GLATiles(_CHANNELS, 128, 4, 1),
     ("backward", False): GLATiles(32, 128, 4, 1),
 }
+# Rows of v, counting at least 16 heads. The scan for Hopper costs the host more, which a smaller
+# call does not earn back.
+LEAST_FOR_HOPPER = 2**16
 
 
 def chunk_size(dtype: torch.dtype) -> int:

@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 from moda_backends.triton_common.bounds import Limits, locate, packed_rows
+from moda_backends.triton_common.support import triton_version
 from moda_backends.triton_common.views import View, load_block, offset, row_pointers, store_block
 
 SIZES = ["sequences", "tokens", "heads"]  # No kernel is compiled anew for these.
@@ -99,12 +100,26 @@ def shared_by(rows: Rows, GROUP: tl.constexpr) -> Rows:
     return Rows(rows.batch, rows.index, rows.head // GROUP, rows.live, rows.owned)
 
 
+# Where Triton sees no order, 3.6 gives neighbouring threads the first axis, and later releases the
+# last. That must be the channels', or each thread would read from a row of its own.
+_ROW_AXIS = tl.constexpr(1 if triton_version() < (3, 7) else 0)
+
+
 @triton.jit
-def _listed_cells(view: View, rows: Rows, channels: tl.tensor) -> tl.tensor:
-    """Transposed: where Triton sees no order, it gives neighbouring threads the first axis."""
+def _turned(tile: tl.tensor) -> tl.tensor:
+    return tl.trans(tile) if _ROW_AXIS else tile
+
+
+@triton.jit
+def _listed_cells(
+    view: View, rows: Rows, used: tl.tensor, channels: tl.tensor, DIM: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Their pointers and their mask, `_turned`."""
     # This zero keeps the rows' pointers inside a loop over channels. Outside, they would spill.
     index = rows.index + (tl.min(channels) >> 30)
-    return offset(channels, view.dim)[:, None] + row_pointers(view, rows.batch, index, rows.head)
+    starts = tl.expand_dims(row_pointers(view, rows.batch, index, rows.head), 1 - _ROW_AXIS)
+    mask = tl.expand_dims(channels < DIM, _ROW_AXIS) & tl.expand_dims(used, 1 - _ROW_AXIS)
+    return tl.expand_dims(offset(channels, view.dim), _ROW_AXIS) + starts, mask
 
 
 @triton.jit
@@ -114,8 +129,8 @@ def load(
 ) -> tl.tensor:  # fmt: skip
     """`channels` is the list, or else the first."""
     if LISTED:
-        cells = _listed_cells(view, rows, channels)
-        return tl.trans(tl.load(cells, (channels < DIM)[:, None] & rows.live[None, :], 0.0))
+        cells, mask = _listed_cells(view, rows, rows.live, channels, DIM)
+        return _turned(tl.load(cells, mask, 0.0))
     else:
         starts = row_pointers(view, rows.batch, rows.index, rows.head)
         return load_block(view, starts, rows.live, channels, DIM, WIDTH)
@@ -127,9 +142,8 @@ def store(
     LISTED: tl.constexpr = False,
 ) -> None:  # fmt: skip
     if LISTED:
-        cells = _listed_cells(view, rows, channels)
-        mask = (channels < DIM)[:, None] & rows.owned[None, :]
-        tl.store(cells, tl.trans(tile.to(view.base.dtype.element_ty)), mask)
+        cells, mask = _listed_cells(view, rows, rows.owned, channels, DIM)
+        tl.store(cells, _turned(tile.to(view.base.dtype.element_ty)), mask)
     else:
         starts = row_pointers(view, rows.batch, rows.index, rows.head)
         store_block(view, starts, rows.owned, channels, tile, DIM)
