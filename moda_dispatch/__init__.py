@@ -11,7 +11,7 @@ from moda_dispatch.moda import depth_attention, moda_attention, moda_attention_v
 from moda_dispatch.operators import explain, register_backend
 from moda_dispatch.softmax_tools import merge_attention, moda_weights
 
-__version__ = "0.3.0.dev0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Backend",
