@@ -66,6 +66,13 @@ def _check_limits(limits: Any) -> None:
         raise ValueError(f"dt_limit must be two numbers, the lower first, got {limits!r}")
 
 
+def _by_tokens(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """PyTorch's convolution keeps each channel's tokens together, which is slow to scan."""
+    if tensor.stride(-1) == 1:
+        return tensor.to(dtype)
+    return tensor.to(dtype, memory_format=torch.contiguous_format, copy=True)
+
+
 def mamba_chunk_scan_combined(
     x: Tensor,
     dt: Tensor,
@@ -102,11 +109,7 @@ def mamba_chunk_scan_combined(
         gates = gates.masked_fill(is_first[..., None], -math.inf)
     # Steps are small, and float16 lacks the range for their products with x.
     dtype = torch.float32 if x.dtype == torch.float16 else x.dtype
-    # PyTorch's convolution keeps each channel's tokens together, which our fastest scan refuses.
-    q, k, v = (
-        each.to(dtype, memory_format=torch.contiguous_format).contiguous()
-        for each in (C, B, x * step[..., None])
-    )
+    q, k, v = (_by_tokens(each, dtype) for each in (C, B, x * step[..., None]))
     with autocast.off(x.device):
         result = gla_attention(
             q, k, v, gates, scale=1.0,

@@ -154,7 +154,7 @@ def test_a_family_trains_and_generates_on_it(family):
 
 @needs_hopper
 def test_a_model_of_the_usual_head_size_takes_the_scan_for_hopper():
-    from moda_backends.gla import launchers
+    from moda_backends.gla import hopper, launchers
 
     torch.manual_seed(0)
     sizes = SIZES | {"hidden_size": 256, "num_heads": 8, "n_groups": 2, "initializer_range": 0.05}
@@ -170,7 +170,7 @@ def test_a_model_of_the_usual_head_size_takes_the_scan_for_hopper():
     with (
         mock.patch.object(modeling_mamba2, "mamba2_chunk_scan", mamba_chunk_scan_combined),
         mock.patch.object(launchers, "_scan", side_effect=AssertionError("not in Gluon")),
-        mock.patch.object(launchers.hopper, "backward", wraps=launchers.hopper.backward) as spy,
+        mock.patch.object(hopper, "backward", wraps=hopper.backward) as spy,
     ):
         assert (gradient(torch.bfloat16) - exact).norm() <= 2 * (rounded - exact).norm()
     assert spy.called

@@ -72,3 +72,10 @@ def test_a_long_call_takes_it_unasked(compiled):
         results = run("auto", args, operator)
     for name, value in exact.items():
         assert (results[name] - value).norm() < torch.finfo(torch.bfloat16).eps * value.norm()
+
+
+def test_the_gradient_of_a_sum(only_on_hopper):
+    args = replace(WIDE, final=False).arguments()
+    out, inputs = gla_attention(**args), [args[name] for name in "qkvg"]
+    expected = torch.autograd.grad(out, inputs, torch.ones_like(out), retain_graph=True)
+    assert all(map(torch.equal, torch.autograd.grad(out.sum(), inputs), expected))

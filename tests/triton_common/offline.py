@@ -118,7 +118,7 @@ def compiling_for(gpu):
         mock.patch.object(gla, "describe", lambda device: gpu),
         mock.patch.object(sequence, "suits_hopper", lambda call: False),  # `on_hopper` has those.
         mock.patch.object(hstu, "_suits_one_pass", lambda call, dout: False),
-        mock.patch.object(gla_hopper, "suits", lambda call, dout=None: False),
+        mock.patch.object(gla, "_suits_hopper", lambda call, dout=None: False),
         refusing_clashes(),
     ):
         yield kernels
@@ -369,10 +369,10 @@ def on_hopper():
         hopper.backward(call, Upstream(out, lse, out, None))
     call = hstu_call(128, torch.bfloat16, targets=True)
     hstu.backward_in_one_pass(call, call.q)
-    for dim in (128, 256):  # These come nearest to the limit of shared memory.
+    for dim, v_dim in ((128, 64), (256, 128)):  # Between them, their scans have every width.
         call = gla_call(dim, torch.bfloat16, 3, states=True, offsets=index[0, :3].int())
-        call = call._replace(v=gla_call(128, torch.bfloat16, 3).v)
-        gla_hopper.forward(call, state := call.initial_state)
+        call = call._replace(v=gla_call(v_dim, torch.bfloat16, 3).v)
+        gla_hopper.forward(call, state := call.empty_state())
         gla_hopper.backward(call, call.v, state, call.g, state)
 
 

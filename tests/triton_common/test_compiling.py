@@ -1,5 +1,7 @@
 """A launcher's new kernels compile side by side, and still launch in order."""
 
+import subprocess
+import sys
 from unittest import mock
 
 import pytest
@@ -61,3 +63,12 @@ def test_an_interruption_leaves_later_launches_alone(kernel, where):
         launcher()
     start(kernel, 1, 2)
     assert [x for x in kernel.events if "launch" in x[0]] == [("launch 2", False)]
+
+
+@pytest.mark.kernels
+def test_the_portable_kernels_need_no_gluon():
+    """They must go on working with a Triton in which Gluon's names have changed."""
+    modules = ("gla.launchers", "hstu.launchers", "moda.sequence", "moda.overlap", "moda.fused")
+    code = "".join(f"import moda_backends.{name}; " for name in modules)
+    code += "import sys; sys.exit('moda_backends.triton_common.bulk' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)

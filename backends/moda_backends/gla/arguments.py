@@ -4,6 +4,7 @@ from torch import Tensor
 
 from moda_backends.core.tensors import ceil_div
 from moda_backends.gla.call import GLACall
+from moda_backends.gla.operator import chunks_of
 from moda_backends.triton_common.bounds import Limits
 from moda_backends.triton_common.launch import dense
 from moda_backends.triton_common.views import View
@@ -25,6 +26,10 @@ def state_view(state: Tensor | None, by_keys: bool = False) -> View | None:
 def limits(call: GLACall) -> Limits:
     offsets = dense(call.cu_seqlens)
     return Limits(offsets, offsets, None, None)
+
+
+def head_chunks(call: GLACall) -> int:
+    return chunks_of(call) * call.v.shape[2]
 
 
 def job_count(call: GLACall, columns: int, tile: int) -> int:

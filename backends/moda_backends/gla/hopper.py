@@ -5,46 +5,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moda_backends.core.gpu import describe
 from moda_backends.core.tensors import ceil_div
-from moda_backends.gla import tiles
-from moda_backends.gla.arguments import gate_view, job_count, limits, state_view
+from moda_backends.gla.arguments import gate_view, head_chunks, job_count, limits, state_view
 from moda_backends.gla.call import GLACall
 from moda_backends.gla.kernels import heads as by_head
 from moda_backends.gla.kernels import hopper as kernels
-from moda_backends.gla.operator import chunks_of
+from moda_backends.gla.tiles import hopper_tiles
 from moda_backends.triton_common.bulk import described, unswizzled
-from moda_backends.triton_common.launch import constants, dense, suits_bulk_copies
+from moda_backends.triton_common.launch import constants, dense
 from moda_backends.triton_common.launch_cache import start
 from moda_backends.triton_common.roles import ROWS
-from moda_backends.triton_common.support import has_known_gluon
 from moda_backends.triton_common.tiles import width
 from moda_backends.triton_common.views import View
 
 _CHUNK = ROWS.value  # also the columns of values in a tile
-_WIDEST, _WIDEST_FOR_GATES = 256, 128  # queries and keys that fit in shared memory
-
-
-def suits(call: GLACall, dout: Tensor | None = None) -> bool:
-    """For the forward or, given `dout`, for the backward."""
-    (q, k, v, g, *_), (batch, tokens, heads, v_dim), dim = call, call.v.shape, call.q.shape[3]
-    if q.dtype != torch.bfloat16 or call.per_channel or describe(q.device).capability != 90:
-        return False
-    widest_v = _WIDEST if g is None else _WIDEST_FOR_GATES
-    return (
-        batch * tokens * max(heads, 16) >= tiles.LEAST_FOR_HOPPER
-        and 32 < max(dim, v_dim)
-        and dim <= _WIDEST
-        and (dout is None or v_dim <= widest_v)
-        and dim % 8 == v_dim % 8 == 0
-        and _head_chunks(call) * width(dim) * width(v_dim) < 2**34  # what bulk copies reach
-        and has_known_gluon()
-        and all(x is None or suits_bulk_copies(x) for x in (q, k, v, dout))
-    )
-
-
-def _head_chunks(call: GLACall) -> int:
-    return chunks_of(call) * call.v.shape[2]
 
 
 def _sizes(call: GLACall) -> tuple[int, ...]:
@@ -52,7 +26,7 @@ def _sizes(call: GLACall) -> tuple[int, ...]:
 
 
 def _decays(call: GLACall) -> Tensor:
-    programs = _head_chunks(call)
+    programs = head_chunks(call)
     decays = call.q.new_empty(programs * by_head.DECAYS.value * _CHUNK, dtype=torch.float32)
     args = decays, gate_view(call.g), limits(call), *_sizes(call), call.scale, _CHUNK
     start(by_head.write_decays, programs, *args, num_warps=1)
@@ -66,12 +40,15 @@ def _scan(
     """`for_gates` is the kernel's `partners`, `met` and `shares`."""
     (batch, tokens, heads, _), dim, v_dim = call.v.shape, keys.shape[3], values.shape[3]
     result, wide = values.new_empty(batch, tokens, heads, v_dim), width(dim)
-    tensors = (result, queries, keys, values, *for_gates[:2])
     args: list[Any] = []
-    for tensor, columns in zip(tensors, (_CHUNK, wide, wide, _CHUNK, _CHUNK, wide), strict=False):
+    for tensor, columns in ((result, _CHUNK), (queries, wide), (keys, wide), (values, _CHUNK)):
         args += described(tensor, 1, _CHUNK, columns)
-    args += for_gates[2:] or [None] * 5
-    stages, readers, registers = tiles.hopper_tiles(wide, bool(for_gates), reverse)
+    if for_gates:
+        partners, met, shares = for_gates
+        args += *described(partners, 1, _CHUNK, _CHUNK), *described(met, 1, _CHUNK, wide), shares
+    else:
+        args += [None] * 5
+    stages, readers, registers = hopper_tiles(wide, bool(for_gates), reverse)
     start(
         kernels.scan, job_count(call, v_dim, _CHUNK) * heads, *args, unswizzled(decays, _CHUNK),
         first, last, dense(call.cu_seqlens), *_sizes(call), heads // keys.shape[2],
@@ -90,7 +67,7 @@ def backward(
     call: GLACall, dout: Tensor, dfinal: Tensor | None, dg: Tensor | None, dinitial: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Returns dq and dk for each head of v, and dv."""
-    (q, k, v, g, initial, *_), decays, count = call, _decays(call), _head_chunks(call)
+    (q, k, v, g, initial, *_), decays, count = call, _decays(call), head_chunks(call)
     parts = ceil_div(q.shape[3], _CHUNK)
     of_dq = of_dk = ()  # type: tuple[Tensor, ...]
     if g is not None:

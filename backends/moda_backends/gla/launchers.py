@@ -7,16 +7,23 @@ from torch import Tensor
 
 from moda_backends.core.gpu import describe
 from moda_backends.core.tensors import ceil_div
-from moda_backends.gla import hopper
-from moda_backends.gla.arguments import gate_view, job_count, limits, state_view
+from moda_backends.gla.arguments import gate_view, head_chunks, job_count, limits, state_view
 from moda_backends.gla.call import GLACall
 from moda_backends.gla.kernels import chunks, scan
 from moda_backends.gla.operator import chunks_of, empty_gated, work_dtype
-from moda_backends.gla.tiles import GLAKernel, GLATiles, chunk_size, gla_tiles
+from moda_backends.gla.tiles import GLAKernel, GLATiles, chunk_size, fits_hopper, gla_tiles
 from moda_backends.triton_common.compiling import compiled_together
-from moda_backends.triton_common.launch import dense, partials, precision, summed, view
+from moda_backends.triton_common.launch import (
+    dense,
+    partials,
+    precision,
+    suits_bulk_copies,
+    summed,
+    view,
+)
 from moda_backends.triton_common.launch_cache import cached, start
-from moda_backends.triton_common.tiles import MIN_TILE
+from moda_backends.triton_common.support import has_known_gluon
+from moda_backends.triton_common.tiles import MIN_TILE, width
 
 
 def _tiles(kernel: GLAKernel, call: GLACall) -> GLATiles:
@@ -102,6 +109,19 @@ def _step(call: GLACall, out: Tensor, final: Tensor | None) -> None:
     _launch(scan.step, job_count(call, call.v.shape[3], tiles.values), tiles, call, *args)
 
 
+def _suits_hopper(call: GLACall, dout: Tensor | None = None) -> bool:
+    """For the forward or, given `dout`, for the backward."""
+    q, k, v = call[:3]
+    return (
+        fits_hopper(call, dout is not None)
+        and describe(q.device).capability == 90
+        and has_known_gluon()
+        and all(x is None or suits_bulk_copies(x) for x in (q, k, v, dout))
+        # Bulk copies must also reach the chunks' states.
+        and head_chunks(call) * width(q.shape[3]) * width(v.shape[3]) < 2**34
+    )
+
+
 @cached
 @compiled_together
 def _forward(call: GLACall, keep: bool) -> tuple[Tensor, ...]:
@@ -110,7 +130,9 @@ def _forward(call: GLACall, keep: bool) -> tuple[Tensor, ...]:
     if call.is_step and not keep:
         _step(call, out := call.v.new_empty(call.v.shape), final)
         return out, state
-    if hopper.suits(call):
+    if _suits_hopper(call):
+        from moda_backends.gla import hopper
+
         return hopper.forward(call, final), state
     gated = _gated(call)
     return _scan(call, _tiles("scan", call), gated, final), state, *(gated if keep else ())
@@ -147,12 +169,19 @@ def _backward(call: GLACall, dout: Tensor, dfinal: Tensor | None, *gated: Tensor
     dg, dinitial = (
         None if x is None else x.new_empty(x.shape) for x in (call.g, call.initial_state)
     )
-    way = hopper.backward if hopper.suits(call, dout) else _backward_by_chunk
-    dq, dk, dv = way(call, dout, dfinal if call.return_state else None, dg, dinitial, *gated)
+    given = call, dout, dfinal if call.return_state else None, dg, dinitial
+    if _suits_hopper(call, dout):
+        from moda_backends.gla import hopper
+
+        dq, dk, dv = hopper.backward(*given)
+    else:
+        dq, dk, dv = _backward_by_chunk(*given, *gated)
     return {"q": dq, "k": dk, "v": dv, "g": dg, "initial_state": dinitial}
 
 
 def backward(call: GLACall, dout: Tensor, dfinal: Tensor | None, *gated: Tensor) -> dict[str, Any]:
+    if dout.stride(3) != 1:  # as a sum's gradient is. A copy costs less than reading it so.
+        dout = dout.contiguous()
     grads = _backward(call, dout, dfinal, *gated)
     for name in ("q", "k") if call.group else ():
         grads[name] = grads[name].unflatten(2, (-1, call.group)).sum(3)

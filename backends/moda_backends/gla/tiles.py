@@ -7,6 +7,7 @@ import torch
 
 from moda_backends.core.gpu import Gpu
 from moda_backends.core.tensors import power_of_two
+from moda_backends.gla.call import GLACall
 from moda_backends.triton_common.tiles import MIN_TILE
 
 GLAKernel = Literal["prepare", "prepare_tiled", "scan", "scan_both_ways", "backward", "step"]
@@ -55,6 +56,15 @@ def gla_tiles(
         channels = 64 if kernel.startswith("scan") else _CHANNELS
         tiles = GLATiles(channels, 64 if bfloat16 else 32, 4, 2)
     return tiles._replace(keys=min(tiles.keys, keys), values=min(tiles.values, values))
+
+
+def fits_hopper(call: GLACall, backward: bool) -> bool:
+    (batch, tokens, heads, v_dim), dim = call.v.shape, call.q.shape[3]
+    # What a scan sums over must fit in shared memory: K, and V for dq and dk, beside dg's terms.
+    fits = dim <= 256 and (not backward or v_dim <= (256 if call.g is None else 128))
+    fits &= max(dim, v_dim) > 32 and dim % 8 == v_dim % 8 == 0
+    is_large = batch * tokens * max(heads, 16) >= LEAST_FOR_HOPPER
+    return fits and is_large and call.q.dtype == torch.bfloat16 and not call.per_channel
 
 
 @functools.cache

@@ -118,7 +118,7 @@ def _decays(
     pipes: _Pipes, stage: gl.tensor, ROW: gl.constexpr, AXIS: gl.constexpr, LAYOUT: gl.constexpr,
     c: Config,
 ) -> gl.tensor:  # fmt: skip
-    """They are the same along this axis."""
+    """One row of a chunk's decays, to be broadcast along AXIS."""
     decays = pipes.decays.index(ROW * c.STAGES + stage).load(gl.SliceLayout(AXIS, LAYOUT))
     return gl.expand_dims(decays, AXIS)
 
@@ -157,7 +157,7 @@ def _carry(
     for turn in range(walk.chunks):
         number = _chunk(walk, turn, c)[1]
         if SAVES:
-            tma.store_wait(c.READERS - 1)
+            tma.store_wait(c.READERS - 1)  # for the copy that still reads this turn's buffer
         arrival = roles.to_fill(pipes.handed, turn, 0)
         handed = pipes.states.index(roles.stage(pipes.handed, turn))
         bulk.barrier()
@@ -215,7 +215,8 @@ def _read(
     is_seen = column >= row if c.REVERSE else column <= row
     for turn in range(W, walk.chunks, c.READERS):
         token, number = _chunk(walk, turn, c)
-        # In this order, since a reader that skips turns could take an earlier filling for its own.
+        # The state comes first: it shows that earlier chunks have loaded. A barrier tells only odd
+        # laps from even ones, so a reader that skips turns could otherwise pass a lap too soon.
         state = pipes.states.index(roles.wait(pipes.handed, turn))
         stage = roles.wait(pipes.loaded, turn)
         queries = bulk.flat(pipes.queries.index(stage))
@@ -262,8 +263,9 @@ def scan(
     sequences: gl.tensor, tokens: gl.tensor, heads: gl.tensor, key_group: gl.tensor,
     value_group: gl.tensor, scale: gl.tensor, c: Config,
 ) -> None:  # fmt: skip
-    """`first` and `last` are states. For dg, the scans for dq and dk also write `shares`. Their
-    `partners` are then q and k, and the first saves the states that it `met` for the second.
+    """`first` and `last` are states. For dg, the scans for dq and dk also write `shares`: the
+    products of their results with their `partners`, q and k, and of the states that they `met`,
+    which the first saves for the second.
     """
     WIDTH: gl.constexpr = keys.block_type.shape[4]
     FOR_GATES: gl.constexpr = shares is not None

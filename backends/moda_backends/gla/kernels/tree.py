@@ -37,11 +37,11 @@ def forward(
     reading, writing = queries * across * scale, keys.to(tl.float32)
     for level in tl.range(_levels(CHUNK), num_stages=1, disable_licm=True, loop_unroll_factor=1):
         other = tl.gather(across, tl.broadcast_to(row ^ (1 << level), logs.shape), 0)
-        is_late = (row >> level) & 1 != 0
+        is_late = ((row >> level) & 1) != 0
         # At one level a token is either a query or a key, so one tile serves as both.
         decayed = operand(tl.where(is_late, reading, writing), PRECISION)
         more = product(decayed, tl.trans(decayed), None, PRECISION)
-        pairs = tl.where((row >> level) ^ 1 == column >> level, pairs + more, pairs)
+        pairs = tl.where(((row >> level) ^ 1) == (column >> level), pairs + more, pairs)
         reading = tl.where(is_late, reading * other, reading)
         writing, across = tl.where(is_late, writing, writing * other), across * other
     return pairs, reading, writing
