@@ -67,6 +67,7 @@ def test_aot_inductor(tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["ours", "qwen3"])
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="newer PyTorch has none")
 def test_jit_trace_is_refused_by_name(kind):
     with pytest.raises(NotImplementedError, match=r"torch\.jit\.trace"):
         torch.jit.trace(Logits(kind), LARGER)

@@ -41,6 +41,7 @@ def test_the_graph_has_no_operator_of_ours(name, strict):
     torch.testing.assert_close(program.module()(tensors), module(tensors))
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="newer PyTorch has none")
 def test_jit_trace_is_refused_by_name():
     q = torch.zeros(1, 3, 2, 16)
     with pytest.raises(NotImplementedError, match=r"torch\.jit\.trace.*use torch\.export"):
