@@ -14,7 +14,7 @@ from benchmarks import contenders
 from benchmarks.timing import median_ms, progress
 
 BATCH, TOKENS = 2, 4096
-MOST_SPREAD = 0.08  # On an H200 it is 0.055 in eager mode, and 0.065 compiled.
+MOST_SPREAD = 0.08  # On an H200 it is 0.055.
 QWEN3_1_7B = {"hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 28}
 QWEN3_1_7B |= {"num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 128}
 QWEN3_1_7B |= {"vocab_size": 151_936, "tie_word_embeddings": True, "use_cache": False}

@@ -1,7 +1,6 @@
 """What a call costs besides its time: memory, compilation and the host."""
 
 import functools
-import gc
 import os
 import subprocess
 import sys
@@ -18,10 +17,11 @@ from moda_dispatch import checks, moda, moda_attention
 
 
 def _extra_memory(contender: contenders.Contender) -> float:
-    gc.collect()  # Tensors that were freed midway would count against the peak.
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    results = sum(x.nbytes for x in contender.train())
+    # Autograd's own thread can hold on to these gradients until the next measurement has begun.
+    with torch.autograd.set_multithreading_enabled(False):
+        results = sum(x.nbytes for x in contender.train())
     return (torch.cuda.max_memory_allocated() - before - results) / contender.dout.nbytes
 
 

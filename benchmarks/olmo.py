@@ -53,7 +53,9 @@ def _stock_backends() -> list[str]:
     from olmo_core.nn.attention import AttentionBackendName
 
     found = []
-    for name in ("torch", "flash_2", "flash_3", "flash_4"):
+    # flash-attn 4 has the same module as 2, so OLMo-core takes it for that too.
+    has_flash_2 = hasattr(contenders.peer("flash_attn"), "flash_attn_func")
+    for name in ("torch", *["flash_2"] * has_flash_2, "flash_3", "flash_4"):
         with contextlib.suppress(RuntimeError):
             AttentionBackendName(name).assert_supported()
             found.append(name)
