@@ -4,10 +4,11 @@ try:
     import transformers
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
-        "moda_dispatch.hf needs transformers: pip install 'transformers>=5.17,<6'"
+        "moda_dispatch.hf needs transformers: pip install 'transformers>=5.18,<6'"
     ) from error
 
 from transformers.models.auto import modeling_auto
+from transformers.utils.versions import require_version
 
 from moda_dispatch.hf import adapters, patches
 from moda_dispatch.hf.convert import from_llama
@@ -20,6 +21,7 @@ from moda_dispatch.hf.model import (
     MoDAModel,
 )
 
+require_version("transformers>=5.18", "Earlier ones load an adapter without its trained depth.")
 patches.apply()
 adapters.apply(MoDAConfig.model_type)
 for _config in (MoDAConfig, ConvertedConfig):  # In vLLM, these replace stand-ins.

@@ -1,5 +1,6 @@
 """The folders, adapters and pickles that each release saved give the logits that they gave."""
 
+import importlib
 from pathlib import Path
 
 import pytest
@@ -71,3 +72,9 @@ def test_the_code_in_a_saved_folder_stays_as_it_was_released(path, tmp_path):
     """Every later release must run it, so it may import only public names."""
     MoDAConfig(**SIZES).save_pretrained(tmp_path)
     assert (tmp_path / path.name).read_text() == path.read_text()
+
+
+def test_a_transformers_that_drops_an_adapters_depth_is_refused(monkeypatch):
+    monkeypatch.setattr("importlib.metadata.version", lambda name: "5.17.0")
+    with pytest.raises(ImportError, match=r"transformers>=5\.18 is required"):
+        importlib.reload(importlib.import_module("moda_dispatch.hf"))
