@@ -359,6 +359,9 @@ def usual_sizes():
         train_hstu(hstu_call(dim, torch.bfloat16))
     for gate_axes in (3, 4):
         train_gla(gla_call(128, torch.bfloat16, gate_axes))
+    mamba = gla_call(128, torch.bfloat16, 3)
+    shared, values = mamba.q[:, :, :1], gla_call(64, torch.bfloat16, 3).v
+    train_gla(mamba._replace(q=shared, k=shared, v=values))
 
 
 def on_hopper():

@@ -65,7 +65,6 @@ def test_an_interruption_leaves_later_launches_alone(kernel, where):
     assert [x for x in kernel.events if "launch" in x[0]] == [("launch 2", False)]
 
 
-@pytest.mark.kernels
 def test_the_portable_kernels_need_no_gluon():
     """They must go on working with a Triton in which Gluon's names have changed."""
     modules = ("gla.launchers", "hstu.launchers", "moda.sequence", "moda.overlap", "moda.fused")
